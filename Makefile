@@ -1,0 +1,79 @@
+# Every target does its own set-up. docs/development.md says what each one checks.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+NATIVE := $(shell find core cpu_ops -type f) CMakeLists.txt
+MODULES := $(shell find python -name '*.py')
+CXX_FILES := $(shell find core cpu_ops tests -name '*.h' -o -name '*.cpp')
+SITE = $(shell "$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+# With WERROR=ON, as in CI, a compiler warning fails the build.
+WERROR ?= OFF
+PIP_BUILD = "$(BIN)/pip" install --quiet --no-build-isolation --no-deps \
+	-Ccmake.define.GENAI_OPS_WERROR=$(WERROR)
+
+# $(call cmake_build,DIRECTORY,OPTIONS) builds the CPU back end alone.
+cmake_build = "$(BIN)/cmake" -S . -B $(1) -G Ninja --log-level=WARNING -DGENAI_OPS_WERROR=$(WERROR) $(2) \
+	&& "$(BIN)/cmake" --build $(1)
+EMULATE = -DGENAI_OPS_SIMDE="$(SITE)/cmeel.prefix/include"
+
+.PHONY: setup demo test test-slow test-sanitize test-cross lint format clean
+
+setup: .venv/.installed
+
+demo: setup
+	"$(BIN)/genai-ops" demo
+
+test: setup build/emulated/cpu_ops/libcpu_ops.so
+	"$(BIN)/pytest" -q
+
+test-slow: setup build/emulated/cpu_ops/libcpu_ops.so
+	"$(BIN)/pytest" -q -m slow
+
+# -S keeps the editable install from shadowing the instrumented one. Python itself leaks by design.
+test-sanitize: .venv/.requirements
+	$(PIP_BUILD) --upgrade --target build/sanitize/site . -Cbuild-dir=build/sanitize/package \
+		-Ccmake.define.GENAI_OPS_SANITIZE=ON -Cinstall.strip=false
+	$(call cmake_build,build/sanitize/emulated,$(EMULATE) -DGENAI_OPS_SANITIZE=ON)
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(CURDIR)/build/sanitize/site:$(SITE)" \
+		"$(BIN)/python" -S -m pytest -q --capture=sys --sanitized tests/contract tests/regression
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user, on an x86-64 host.
+test-cross: .venv/.requirements
+	$(call cmake_build,build/aarch64,-DGENAI_OPS_SMOKE_TEST=ON -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/smoke generic
+	aarch64-linux-gnu-objdump -d build/aarch64/cpu_ops/libcpu_ops.so | grep -c 'fmla.*\.4s'
+	$(call cmake_build,build/x86_64,-DGENAI_OPS_SMOKE_TEST=ON)
+	qemu-x86_64 -cpu Nehalem build/x86_64/smoke generic
+	qemu-x86_64 -cpu Nehalem,+xsave,+avx,+avx2,+fma,+f16c build/x86_64/smoke avx2
+
+lint: .venv/.requirements
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/clang-format" --dry-run --Werror $(CXX_FILES)
+	"$(BIN)/mypy"
+
+format: .venv/.requirements
+	"$(BIN)/ruff" check --fix-only --quiet .
+	"$(BIN)/ruff" format .
+	"$(BIN)/clang-format" -i $(CXX_FILES)
+
+clean:
+	rm -rf build dist .venv
+
+.venv/.requirements: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	"$(BIN)/pip" install -r requirements-dev.txt
+	touch $@
+
+# The editable install lists the Python modules, so a new one needs a new install.
+.venv/.installed: .venv/.requirements pyproject.toml $(NATIVE) $(MODULES)
+	@echo "Building genai_ops. The first build takes about a minute."
+	$(PIP_BUILD) --editable . -Cbuild-dir=build/package
+	touch $@
+
+build/emulated/cpu_ops/libcpu_ops.so: .venv/.requirements $(NATIVE)
+	$(call cmake_build,build/emulated,$(EMULATE))
+	touch $@

@@ -1,0 +1,137 @@
+#include "core/call.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+
+namespace genai_ops {
+namespace {
+
+nb::handle backend_resolver;
+
+std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
+
+[[noreturn]] void throw_python(PyObject* type, const std::string& message) {
+  PyErr_SetString(type, message.c_str());
+  throw nb::python_error();
+}
+
+bool contains(Dtypes allowed, Dtype dtype) {
+  return std::find(allowed.begin(), allowed.end(), dtype) != allowed.end();
+}
+
+std::string choices(Dtypes allowed) {
+  std::string text = to_text(allowed[0]);
+  for (size_t i = 1; i < allowed.size(); ++i) {
+    text += (i + 1 < allowed.size() ? ", " : " or ") + to_text(allowed[i]);
+  }
+  return text;
+}
+
+}  // namespace
+
+Backend open_backend(const std::string& path, const std::string& limit) {
+  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* const symbol = library ? dlsym(library, "genai_ops_open") : nullptr;
+  if (!symbol) throw_python(PyExc_OSError, dlerror());
+  Backend backend{};
+  const auto open = reinterpret_cast<decltype(&genai_ops_open)>(symbol);
+  if (const char* error = open(kBackendAbi, limit.c_str(), &backend)) {
+    throw_python(PyExc_ValueError, error);
+  }
+  return backend;
+}
+
+void set_backend_resolver(nb::object resolver) { backend_resolver = resolver.release(); }
+
+Tensor Call::read(nb::handle object, const char* name) const {
+  if (!is_tensor(object)) {
+    raise(PyExc_TypeError,
+          name + (" must be a tensor, not " + text_of(object.type().attr("__name__"))));
+  }
+  try {
+    Tensor tensor(nb::borrow(object), name);
+    if (!tensor.data() && tensor.count() > 0) fail(tensor.label() + " has no memory behind it");
+    return tensor;
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    raise(PyExc_TypeError, name + (" must be a dense tensor: " + text_of(error.value())));
+  }
+}
+
+Tensor Call::tensor(nb::handle object, const char* name, Dtypes allowed) {
+  Tensor tensor = read(object, name);
+  if (!first_name_) {
+    first_ = object;
+    first_name_ = name;
+    on_cpu_ = tensor.is_cpu();
+  } else if (!(on_cpu_ && tensor.is_cpu())) {
+    const nb::object device = object.attr("device"), wanted = first_.attr("device");
+    if (!device.equal(wanted)) {
+      fail(name + (" is on " + text_of(device)) + ", but " + first_name_ + " is on " +
+           text_of(wanted));
+    }
+  }
+  if (!contains(allowed, tensor.dtype())) {
+    raise(PyExc_TypeError, name + (" has dtype " + text_of(object.attr("dtype"))) +
+                               ", but must be " + choices(allowed));
+  }
+  return tensor;
+}
+
+std::optional<Tensor> Call::optional_tensor(nb::handle object, const char* name, Dtypes allowed) {
+  if (object.is_none()) return std::nullopt;
+  return tensor(object, name, allowed);
+}
+
+Dtype Call::dtype(nb::handle torch_dtype, const char* name, Dtypes allowed) const {
+  const Dtype dtype = dtype_of(torch_dtype);
+  if (!contains(allowed, dtype)) {
+    raise(PyExc_TypeError,
+          name + (" is " + text_of(torch_dtype)) + ", but must be " + choices(allowed));
+  }
+  return dtype;
+}
+
+void Call::require_dims(const Tensor& tensor, int64_t fewest, int64_t most,
+                        const char* form) const {
+  if (tensor.dims() < fewest || tensor.dims() > most) {
+    fail(tensor.name() + (" has shape " + to_text(tensor.shape())) + ", but must be " + form);
+  }
+}
+
+void Call::require_rows(const Tensor& tensor) const {
+  require_dims(tensor, 1, INT64_MAX, "[..., K]");
+}
+
+const uint8_t* Call::row_scales(Tensor& scale, const Tensor& scaled) const {
+  if (scale.count() != scaled.rows()) {
+    fail(scale.name() + (" has " + std::to_string(scale.count())) +
+         (scale.count() == 1 ? " value, but " : " values, but ") + scaled.label() +
+         " needs one per row (" + std::to_string(scaled.rows()) + ")");
+  }
+  return scale.flat();
+}
+
+void Call::fail(const std::string& message) const { raise(PyExc_ValueError, message); }
+
+void Call::warn(const std::string& message) const {
+  if (PyErr_WarnFormat(PyExc_UserWarning, 1, "%s: %s", op_, message.c_str())) {
+    throw nb::python_error();
+  }
+}
+
+void Call::raise(PyObject* type, const std::string& message) const {
+  throw_python(type, op_ + (": " + message));
+}
+
+const Backend& Call::resolve() const {
+  const nb::object found = backend_resolver(first_);
+  if (nb::isinstance<nb::str>(found)) {
+    raise(PyExc_RuntimeError,
+          first_name_ + (" is on " + text_of(first_.attr("device"))) + ", but " + text_of(found));
+  }
+  return nb::cast<const Backend&>(found);  // The resolver keeps its back ends alive.
+}
+
+}  // namespace genai_ops

@@ -1,0 +1,68 @@
+// One call of an op: it reads and checks the arguments, then launches a problem on a back end.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "core/backend.h"
+#include "core/tensor.h"
+
+namespace genai_ops {
+
+using Dtypes = std::span<const Dtype>;
+
+inline constexpr Dtype kFp8[] = {Dtype::e4m3fn, Dtype::e4m3fnuz, Dtype::e5m2, Dtype::e5m2fnuz};
+inline constexpr Dtype kFloats[] = {Dtype::bf16, Dtype::f16, Dtype::f32};
+inline constexpr Dtype kBf16[] = {Dtype::bf16};
+inline constexpr Dtype kF32[] = {Dtype::f32};
+inline constexpr Dtype kIndices[] = {Dtype::i32, Dtype::i64};
+
+// Loads a back end's library, for good. Throws OSError, or ValueError if it refuses `limit`.
+Backend open_backend(const std::string& path, const std::string& limit);
+
+// `resolver(tensor)` gives the Backend for a tensor's device, or a string that says why none does.
+void set_backend_resolver(nb::object resolver);
+
+class Call {
+ public:
+  explicit Call(const char* op) : op_(op) {}
+
+  // The first tensor decides the device, and the others must be on it.
+  Tensor tensor(nb::handle object, const char* name, Dtypes allowed);
+  std::optional<Tensor> optional_tensor(nb::handle object, const char* name, Dtypes allowed);
+  Dtype dtype(nb::handle torch_dtype, const char* name, Dtypes allowed) const;
+
+  // `form` shows what is wanted, such as "[N, K]".
+  void require_dims(const Tensor& tensor, int64_t fewest, int64_t most, const char* form) const;
+  void require_rows(const Tensor& tensor) const;
+  // Returns the scales, adjacent.
+  const uint8_t* row_scales(Tensor& scale, const Tensor& scaled) const;
+
+  [[noreturn]] void fail(const std::string& message) const;
+  void warn(const std::string& message) const;
+
+  template <class Problem>
+  void launch(Entry<Problem> Backend::* entry, const Problem& problem) const {
+    const Backend& backend = resolve();
+    const Launch where{backend.target, torch_thread_count()};
+    const char* error;
+    {
+      const nb::gil_scoped_release unlocked;
+      error = (backend.*entry)(&where, &problem);
+    }
+    if (error) raise(PyExc_RuntimeError, error);
+  }
+
+ private:
+  [[noreturn]] void raise(PyObject* type, const std::string& message) const;
+  Tensor read(nb::handle object, const char* name) const;
+  const Backend& resolve() const;
+
+  const char* op_;
+  nb::handle first_;
+  const char* first_name_ = nullptr;
+  bool on_cpu_ = false;
+};
+
+}  // namespace genai_ops

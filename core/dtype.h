@@ -1,0 +1,39 @@
+// Element types, and the facts about them that every back end needs.
+#pragma once
+
+#include <cstdint>
+
+namespace genai_ops {
+
+// Kernel tables are indexed by these values, and the FP8 types come first.
+enum class Dtype : int32_t { e4m3fn, e4m3fnuz, e5m2, e5m2fnuz, bf16, f16, f32, i32, i64, other };
+
+constexpr bool is_fp8(Dtype dtype) { return dtype <= Dtype::e5m2fnuz; }
+
+constexpr int64_t size_of(Dtype dtype) {
+  if (is_fp8(dtype)) return 1;
+  if (dtype == Dtype::bf16 || dtype == Dtype::f16) return 2;
+  return dtype == Dtype::i64 ? 8 : 4;
+}
+
+struct Fp8Format {
+  int mantissa_bits;
+  int exponent_bias;
+  float largest;
+  bool fnuz;  // No infinity and no -0; 0x80 is the only NaN.
+};
+
+constexpr Fp8Format fp8_format(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::e4m3fn:
+      return {3, 7, 448.0f, false};
+    case Dtype::e4m3fnuz:
+      return {3, 8, 240.0f, true};
+    case Dtype::e5m2:
+      return {2, 15, 57344.0f, false};
+    default:
+      return {2, 16, 57344.0f, true};
+  }
+}
+
+}  // namespace genai_ops

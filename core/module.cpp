@@ -1,0 +1,22 @@
+// The Python module genai_ops._core.
+#include <nanobind/stl/string.h>
+
+#include "core/call.h"
+#include "core/ops.h"
+
+NB_MODULE(_core, module) {
+  using namespace genai_ops;
+  nb::set_leak_warnings(false);  // Torch's dispatcher holds the kernels until the process ends.
+  import_torch();
+
+  nb::class_<Backend>(module, "Backend")
+      .def_ro("target_name", &Backend::target_name)
+      .def_prop_ro("threaded", [](const Backend& backend) { return backend.threaded != 0; });
+  module.def("open_backend", open_backend);
+  module.def("set_backend_resolver", set_backend_resolver);
+  module.attr("PACK_ROWS") = kPackRows;
+  module.attr("PACK_DEPTH") = kPackDepth;
+  module.attr("COMPILER") = GENAI_OPS_COMPILER;
+  bind_gemm(module);
+  bind_quantize(module);
+}

@@ -1,0 +1,84 @@
+#include "cpu_ops/gemm/select.h"
+
+#include <algorithm>
+#include <span>
+
+#include "cpu_ops/parallel.h"
+
+namespace genai_ops::cpu {
+namespace {
+
+constexpr int64_t kPassWords = 2 << 20;      // 8 MiB of widened x.
+constexpr int64_t kDotTaskBytes = 64 << 10;  // Small enough to even out, large enough to pay off.
+
+// The size of the fewest equal parts, each a multiple of `unit`, that are at most about `largest`.
+int64_t even_part(int64_t total, int64_t largest, int64_t unit, int64_t multiple = 1) {
+  const int64_t parts = round_up(ceil_div(total, std::max(largest, unit)), multiple);
+  return round_up(ceil_div(total, parts), unit);
+}
+
+// The first block of a group.
+Block shape_block(const GemmGroup& group, const Blocking& blocking, int threads) {
+  Block block{};
+  block.group = &group;
+  block.tiled = group.m > blocking.dot_limit;
+  block.row_words = round_up(group.k, kStep) / blocking.elements_per_word;
+  if (block.tiled) {
+    const int64_t fitting = kPassWords / std::max<int64_t>(block.row_words, 1);
+    block.unit_rows = blocking.lanes;
+    block.rows = even_part(group.m, std::min<int64_t>(blocking.block_rows, fitting),
+                           kMaxTilePanels * blocking.lanes);
+    // Wide tasks pay for fetching x. While all of x stays in L2, narrow ones read w in longer runs.
+    const bool x_stays =
+        block.rows * block.row_words <= blocking.block_rows * blocking.strip_words * 2;
+    const int64_t widest = x_stays ? 4 * blocking.strip_rows : blocking.block_columns;
+    block.task_columns = even_part(group.n, widest, blocking.strip_rows, threads);
+  } else {
+    block.unit_rows = 1;
+    block.rows = group.m;
+    block.row_words += kCacheLine / sizeof(Word);  // Puts the rows in different cache sets.
+    const int64_t widest = std::min<int64_t>(kDotTaskBytes / std::max(group.k, kStep), 256);
+    block.task_columns = even_part(group.n, widest, 16, threads);
+  }
+  return block;
+}
+
+void append(Plan& plan, Block block) {
+  const int64_t words = block.padded_rows() * block.row_words;
+  // Many threads need many rows at once when w is narrow.
+  const int64_t budget = kPassWords * ceil_div(plan.threads, 8);
+  if (plan.passes.empty() || plan.passes.back().words + words > budget) plan.passes.emplace_back();
+  Pass& pass = plan.passes.back();
+  block.first_word = pass.words;
+  block.first_scale = pass.scales;
+  block.first_unit = pass.units;
+  block.first_task = pass.tasks;
+  pass.words += words;
+  pass.scales += block.rows;
+  pass.units += block.units();
+  pass.tasks += block.tasks();
+  pass.blocks.push_back(block);
+}
+
+}  // namespace
+
+Plan select(const GemmProblem& problem, const Blocking& blocking, int threads) {
+  const std::span groups(problem.groups, problem.group_count);
+  double work = 0;
+  for (const GemmGroup& group : groups) {
+    // Fetching a weight takes about as long as multiplying it by eight rows.
+    if (group.m > 0) work += double(group.n) * (group.k + kStep) * (1 + group.m / 8.0);
+  }
+  Plan plan{threads_for(work, threads), {}};
+  for (const GemmGroup& group : groups) {
+    if (group.m == 0 || group.n == 0) continue;
+    Block block = shape_block(group, blocking, plan.threads);
+    for (const int64_t rows = block.rows; block.first_row < group.m; block.first_row += rows) {
+      block.rows = std::min(rows, group.m - block.first_row);
+      append(plan, block);
+    }
+  }
+  return plan;
+}
+
+}  // namespace genai_ops::cpu

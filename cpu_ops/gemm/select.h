@@ -1,0 +1,41 @@
+// Chooses how to run a GEMM. Pure: it looks at sizes and touches no operand.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "cpu_ops/kernels.h"
+
+namespace genai_ops::cpu {
+
+// Rows of one group's x that are widened together. A task multiplies them by some rows of w.
+struct Block {
+  const GemmGroup* group;
+  int64_t first_row, rows;
+  bool tiled;         // Tile kernels, or else dot kernels.
+  int64_t unit_rows;  // Rows that are widened as a unit: a panel, or one row for dot kernels.
+  int64_t row_words;  // The space for a widened row.
+  int64_t task_columns;
+  // Places within the block's pass.
+  int64_t first_word, first_scale, first_unit, first_task;
+
+  int64_t units() const { return ceil_div(rows, unit_rows); }
+  int64_t padded_rows() const { return units() * unit_rows; }
+  int64_t tasks() const { return ceil_div(group->n, task_columns); }
+};
+
+// Blocks whose widened rows share the scratch space at one time.
+struct Pass {
+  std::vector<Block> blocks;
+  int64_t words = 0, scales = 0, units = 0, tasks = 0;
+};
+
+struct Plan {
+  int threads;
+  std::vector<Pass> passes;
+};
+
+// `threads` changes only who computes an element, never the order of its sum.
+Plan select(const GemmProblem& problem, const Blocking& blocking, int threads);
+
+}  // namespace genai_ops::cpu

@@ -1,0 +1,23 @@
+// AVX-512 without the BF16 instructions: Skylake to Ice Lake.
+#include "cpu_ops/isa/avx512/primitives.h"
+#include "cpu_ops/isa/common/float_engine.h"
+#include "cpu_ops/isa/common/table.h"
+
+namespace genai_ops::cpu {
+namespace {
+
+// Sized for a 1 MiB L2.
+constexpr Blocking kBlocking{.lanes = 16,
+                             .elements_per_word = 1,
+                             .dot_rows = 6,
+                             .dot_limit = 10,
+                             .strip_rows = 12,
+                             .strip_words = 256,
+                             .block_rows = 256,
+                             .block_columns = 384};
+
+}  // namespace
+
+constinit const Kernels kAvx512Kernels = make_kernels<FloatEngine<Avx512>, kBlocking>();
+
+}  // namespace genai_ops::cpu

@@ -1,0 +1,45 @@
+// The AVX-512 F, BW, DQ and VL primitives, which the BF16 and AMX paths build on too.
+#pragma once
+
+#include "cpu_ops/isa/common/vectors.h"
+#include "cpu_ops/isa/common/x86.h"
+
+namespace genai_ops::cpu {
+namespace {
+
+struct Avx512 : VectorTypes<16> {
+  static constexpr int kRegisters = 32;
+
+  GENAI_INLINE static F32 fma(F32 a, F32 b, F32 sum) { return _mm512_fmadd_ps(a, b, sum); }
+  GENAI_INLINE static U16 load_i8(const uint8_t* from) {
+    return U16(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+  }
+  GENAI_INLINE static U32 load_u8(const uint8_t* from) {
+    return U32(_mm512_cvtepu8_epi32(load<__m128i>(from)));
+  }
+  GENAI_INLINE static U32 load_u16(const uint8_t* from) {
+    return U32(_mm512_cvtepu16_epi32(load<__m256i>(from)));
+  }
+  GENAI_INLINE static F32 load_f16(const uint8_t* from) {
+    return _mm512_cvtph_ps(load<__m256i>(from));
+  }
+  GENAI_INLINE static void store_u8(uint8_t* to, U32 v) {
+    store(to, _mm512_cvtepi32_epi8(__m512i(v)));
+  }
+  GENAI_INLINE static void store_u16(uint8_t* to, U32 v) {
+    store(to, _mm512_cvtepi32_epi16(__m512i(v)));
+  }
+  GENAI_INLINE static void store_f16(uint8_t* to, F32 v) {
+    store(to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+  }
+  GENAI_INLINE static void widen_f16(U16 halves, F32* pair) {
+    // On Intel, vcvtph2ps takes one arithmetic slot from memory and two from a register, and those
+    // slots limit a small M. The empty statement stops the compiler from skipping the store.
+    asm("" : "+m"(halves));
+    pair[0] = load_f16(reinterpret_cast<const uint8_t*>(&halves));
+    pair[1] = load_f16(reinterpret_cast<const uint8_t*>(&halves) + sizeof(U16) / 2);
+  }
+};
+
+}  // namespace
+}  // namespace genai_ops::cpu

@@ -1,0 +1,22 @@
+// AVX-512 with the BF16 and VBMI instructions: Zen 4 and later.
+#include "cpu_ops/isa/avx512bf16/engine.h"
+#include "cpu_ops/isa/common/table.h"
+
+namespace genai_ops::cpu {
+namespace {
+
+// Sized for a 1 MiB L2.
+constexpr Blocking kBlocking{.lanes = 16,
+                             .elements_per_word = 2,
+                             .dot_rows = 6,
+                             .dot_limit = 10,
+                             .strip_rows = 12,
+                             .strip_words = 256,
+                             .block_rows = 256,
+                             .block_columns = 384};
+
+}  // namespace
+
+constinit const Kernels kAvx512Bf16Kernels = make_kernels<Bf16Engine, kBlocking>();
+
+}  // namespace genai_ops::cpu

@@ -1,0 +1,29 @@
+// An engine says what a word holds and how words multiply. This one uses fp32 and FMA.
+#pragma once
+
+#include "cpu_ops/isa/common/convert.h"
+
+namespace genai_ops::cpu {
+namespace {
+
+template <class Primitives>
+struct FloatEngine {
+  using Isa = Primitives;
+  using F32 = typename Isa::F32;
+  static constexpr int kElementsPerWord = 1;
+
+  template <Dtype kType>
+  struct Widener {
+    static constexpr float kUnit = kFloatUnit<kType>;
+
+    // Fills two vectors of words.
+    GENAI_INLINE void operator()(const uint8_t* from, F32* pair) const {
+      load_float_pair<Isa, kType>(from, pair);
+    }
+  };
+
+  GENAI_INLINE static F32 multiply_add(F32 a, F32 b, F32 sum) { return Isa::fma(a, b, sum); }
+};
+
+}  // namespace
+}  // namespace genai_ops::cpu

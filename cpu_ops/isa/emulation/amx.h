@@ -1,0 +1,95 @@
+// Portable AMX intrinsics, for tests. They abort where the hardware would fault.
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+namespace genai_ops::cpu {
+namespace {
+
+struct EmulatedTile {
+  int rows, row_bytes;
+  uint32_t words[16][16];
+};
+
+thread_local EmulatedTile emulated_tiles[8];
+
+inline void require_of_tiles(bool condition, const char* fault) {
+  if (condition) return;
+  std::fprintf(stderr, "emulated AMX: %s\n", fault);
+  std::abort();
+}
+
+inline EmulatedTile& configured_tile(int index) {
+  require_of_tiles(index < 8 && emulated_tiles[index].rows > 0, "the tile is not configured");
+  return emulated_tiles[index];
+}
+
+inline void _tile_release() { std::memset(emulated_tiles, 0, sizeof(emulated_tiles)); }
+
+// Byte 0 is the palette, 16 to 47 the bytes in a row of each tile, and 48 to 63 their rows.
+inline void _tile_loadconfig(const void* config) {
+  const auto* bytes = static_cast<const uint8_t*>(config);
+  require_of_tiles(bytes[0] == 1, "the palette is not 1");
+  _tile_release();
+  for (int i = 0; i < 16; ++i) {
+    const int row_bytes = bytes[16 + 2 * i] + 256 * bytes[17 + 2 * i], rows = bytes[48 + i];
+    require_of_tiles(i < 2 || bytes[i] == 0, "a reserved byte is set");
+    require_of_tiles(rows <= (i < 8 ? 16 : 0) && row_bytes <= 64 && !rows == !row_bytes,
+                     "a tile's shape is not allowed");
+    if (i < 8) emulated_tiles[i] = {rows, row_bytes, {}};
+  }
+}
+
+inline void _tile_zero(int index) {
+  std::memset(configured_tile(index).words, 0, sizeof(EmulatedTile::words));
+}
+
+inline void _tile_loadd(int index, const void* from, int64_t stride) {
+  EmulatedTile& tile = configured_tile(index);
+  for (int row = 0; row < tile.rows; ++row) {
+    std::memcpy(tile.words[row], static_cast<const char*>(from) + row * stride, tile.row_bytes);
+  }
+}
+
+inline void _tile_stream_loadd(int index, const void* from, int64_t stride) {
+  _tile_loadd(index, from, stride);
+}
+
+inline void _tile_stored(int index, void* to, int64_t stride) {
+  const EmulatedTile& tile = configured_tile(index);
+  for (int row = 0; row < tile.rows; ++row) {
+    std::memcpy(static_cast<char*>(to) + row * stride, tile.words[row], tile.row_bytes);
+  }
+}
+
+inline float flushed_float(uint32_t bits) {
+  return __builtin_bit_cast(float, bits & 0x7F800000 ? bits : bits & 0x80000000);
+}
+
+inline void _tile_dpbf16ps(int sums_index, int a_index, int b_index) {
+  require_of_tiles(sums_index != a_index && sums_index != b_index && a_index != b_index,
+                   "the three tiles are not distinct");
+  EmulatedTile& sums = configured_tile(sums_index);
+  const EmulatedTile &a = configured_tile(a_index), &b = configured_tile(b_index);
+  require_of_tiles(
+      sums.rows == a.rows && sums.row_bytes == b.row_bytes && a.row_bytes == 4 * b.rows,
+      "the tiles' shapes do not match");
+  for (int m = 0; m < sums.rows; ++m) {
+    for (int n = 0; n < sums.row_bytes / 4; ++n) {
+      float even = 0, odd = 0;
+      for (int k = 0; k < b.rows; ++k) {
+        even += flushed_float(a.words[m][k] << 16) * flushed_float(b.words[k][n] << 16);
+        odd +=
+            flushed_float(a.words[m][k] & 0xFFFF0000) * flushed_float(b.words[k][n] & 0xFFFF0000);
+      }
+      sums.words[m][n] =
+          __builtin_bit_cast(uint32_t, flushed_float(sums.words[m][n]) + (even + odd));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace genai_ops::cpu

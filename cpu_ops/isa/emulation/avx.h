@@ -1,0 +1,41 @@
+// Portable AVX2 and AVX-512 intrinsics, for tests: SIMDe's, and ours for the four that it lacks.
+#pragma once
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#define SIMDE_NO_NATIVE
+#define SIMDE_NO_INLINE
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#include <simde/x86/fma.h>
+
+#include "cpu_ops/isa/common/vectors.h"
+
+namespace genai_ops::cpu {
+namespace {
+
+template <class To, class ToLane, class FromLane, class From>
+To convert_16_lanes(From from) {
+  return To(__builtin_convertvector(Vector<FromLane, 16>(from), Vector<ToLane, 16>));
+}
+
+inline __m512i _mm512_cvtepu8_epi32(__m128i v) {
+  return convert_16_lanes<__m512i, uint32_t, uint8_t>(v);
+}
+
+inline __m128i _mm512_cvtepi32_epi8(__m512i v) {
+  return convert_16_lanes<__m128i, uint8_t, uint32_t>(v);
+}
+
+inline __m256i _mm512_cvtepi32_epi16(__m512i v) {
+  return convert_16_lanes<__m256i, uint16_t, uint32_t>(v);
+}
+
+inline __m256i _mm512_cvtps_ph(__m512 v, int rounding) {
+  __m256 halves[2];
+  store(halves, v);
+  return _mm256_set_m128i(_mm256_cvtps_ph(halves[1], rounding),
+                          _mm256_cvtps_ph(halves[0], rounding));
+}
+
+}  // namespace
+}  // namespace genai_ops::cpu

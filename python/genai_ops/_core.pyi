@@ -1,0 +1,17 @@
+# The compiled core. It also has one kernel for each schema in _schemas.py, under the op's name.
+from collections.abc import Callable
+
+from torch import Tensor
+
+PACK_ROWS: int
+PACK_DEPTH: int
+COMPILER: str
+
+class Backend:
+    @property
+    def target_name(self) -> str: ...
+    @property
+    def threaded(self) -> bool: ...
+
+def open_backend(path: str, limit: str, /) -> Backend: ...
+def set_backend_resolver(resolver: Callable[[Tensor], Backend | str], /) -> None: ...

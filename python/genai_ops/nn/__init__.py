@@ -1,0 +1,5 @@
+"""Modules that run on the FP8 kernels."""
+
+from genai_ops.nn.linear import RECIPES, Fp8Linear
+
+__all__ = ["RECIPES", "Fp8Linear"]

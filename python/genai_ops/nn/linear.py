@@ -1,0 +1,185 @@
+"""A linear layer with FP8 weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from genai_ops._schemas import ops
+from genai_ops.nn._packing import pack, unpack
+from genai_ops.quantize import quantize_fp8_per_row
+
+RECIPES = ("rowwise", "weight-only")
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def check_recipe(caller: str, recipe: str) -> None:
+    if recipe not in RECIPES:
+        raise ValueError(f"{caller}: recipe is {recipe!r}, but must be one of {RECIPES}")
+
+
+def check_convertible(caller: str, name: str, linear: nn.Linear) -> None:
+    if not isinstance(linear, nn.Linear):
+        raise TypeError(f"{caller}: {name} must be a torch.nn.Linear, not {type(linear).__name__}")
+    weight = linear.weight.detach()
+    if weight.dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{caller}: {name}.weight has dtype {weight.dtype}, but must be one of {FLOAT_DTYPES}"
+        )
+    if not weight.is_meta and weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
+        raise ValueError(f"{caller}: {name}.weight holds NaN or infinity, so it has no FP8 scale")
+
+
+class Fp8Linear(nn.Module):
+    """`nn.Linear` for inference, with an FP8 weight that has one scale for each output feature.
+
+    The "rowwise" recipe quantizes each row of the input too, inside the GEMM; "weight-only"
+    multiplies the input as bf16. The output has the input's dtype: bf16, fp16 or fp32.
+
+    Make one with `from_float`, or construct one and load a state dict. That holds `weight`
+    (FP8 [N, K]), `weight_scale` (fp32 [N, 1]) and `bias`. `dtype` is the bias's.
+    """
+
+    packed_weight: Tensor
+    weight_scale: Tensor
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: str = "rowwise",
+    ) -> None:
+        super().__init__()
+        check_recipe("Fp8Linear", recipe)
+        for name, size in (("in_features", in_features), ("out_features", out_features)):
+            if size < 0:
+                raise ValueError(f"Fp8Linear: {name} is {size}, but must not be negative")
+        self.in_features, self.out_features, self.recipe = in_features, out_features, recipe
+        weight = torch.zeros(out_features, in_features, dtype=torch.float8_e4m3fn, device=device)
+        self.register_buffer("packed_weight", pack(weight), persistent=False)
+        self.register_buffer("weight_scale", weight.new_ones(out_features, 1, dtype=torch.float32))
+        zeros = torch.zeros(out_features, dtype=dtype, device=device)
+        self.register_parameter("bias", nn.Parameter(zeros, requires_grad=False) if bias else None)
+
+    @classmethod
+    def from_float(cls, linear: nn.Linear, recipe: str = "rowwise") -> Fp8Linear:
+        """Quantize a linear layer, which is left as it was."""
+        check_convertible("Fp8Linear.from_float", "linear", linear)
+        out_features, in_features = linear.weight.shape
+        layer = cls(in_features, out_features, bias=False, device="meta", recipe=recipe)
+        weight, scale = quantize_fp8_per_row(linear.weight.detach())
+        layer.packed_weight, layer.weight_scale = pack(weight), scale[:, None]
+        if linear.bias is not None:
+            layer.bias = nn.Parameter(linear.bias.detach().clone(), requires_grad=False)
+        return layer.train(linear.training)
+
+    @property
+    def weight(self) -> Tensor:
+        """An unpacked copy of the FP8 weight. To change the weight, load a state dict."""
+        return unpack(self.packed_weight, self.out_features, self.in_features)
+
+    def forward(self, input: Tensor) -> Tensor:
+        # Module.__getattr__ takes about a microsecond for each tensor, which shows in decoding.
+        buffers = self._buffers
+        return ops._packed_linear.default(
+            input,
+            buffers["packed_weight"],
+            buffers["weight_scale"],
+            self._parameters["bias"],
+            self.out_features,
+            self.in_features,
+            self.recipe == "rowwise",
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, recipe={self.recipe!r}"
+        )
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Fp8Linear:
+        """`.to()`, `.half()` and the like move everything, but cast only the bias."""
+
+        def keeping_quantized_dtypes(tensor: Tensor) -> Tensor:
+            if tensor is not self.packed_weight and tensor is not self.weight_scale:
+                return fn(tensor)
+            # An empty stand-in shows what `fn` does, without widening the weight to find out.
+            probe = fn(tensor.new_empty(0))
+            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+
+        super()._apply(keeping_quantized_dtypes, recurse)
+        self.packed_weight = self.packed_weight.contiguous()  # Undoes channels_last.
+        return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        destination[prefix + "weight"] = self.weight
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        rest = dict(state_dict)
+        weight, scale = rest.pop(prefix + "weight", None), rest.get(prefix + "weight_scale")
+        if problem := self._loading_problem(prefix, weight, scale):
+            error_msgs.append(problem)
+            return
+        if weight is None:
+            missing_keys.append(prefix + "weight")
+        else:
+            assign = local_metadata.get("assign_to_params_buffers", False)
+            self.packed_weight = pack(weight if assign else weight.to(self.packed_weight.device))
+            rest[prefix + "weight_scale"] = rest[prefix + "weight_scale"].float()
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _loading_problem(self, prefix: str, weight: Any, scale: Any) -> str | None:
+        """Codes mean nothing without their own scales, so both load or neither does."""
+        if weight is None and scale is None:
+            return None
+        if isinstance(weight, Tensor) and weight.dtype not in FP8_DTYPES:
+            return (
+                f"{prefix}weight has dtype {weight.dtype}, but Fp8Linear needs FP8; "
+                "load float weights before quantizing"
+            )
+        for name, tensor, columns in (
+            ("weight", weight, self.in_features),
+            ("weight_scale", scale, 1),
+        ):
+            if not isinstance(tensor, Tensor):
+                return f"{prefix}{name} is missing; weight and weight_scale load only together"
+            if tensor.shape != (self.out_features, columns):
+                wanted = [self.out_features, columns]
+                return f"{prefix}{name} has shape {list(tensor.shape)}, but must be {wanted}"
+        return None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The codes go as bytes because plain pickle cannot read FP8 tensors back.
+        state = super().__getstate__()
+        state["_buffers"] = {**self._buffers, "packed_weight": None}
+        state["plain_weight"] = (self.weight.view(torch.uint8), self.packed_weight.dtype)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        codes, dtype = state.pop("plain_weight")
+        super().__setstate__(state)
+        self.packed_weight = pack(codes.view(dtype))

@@ -1,0 +1,114 @@
+"""Inputs and comparisons that the tests share."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from genai_ops.reference.gemm import scaled_product
+
+ROOT = Path(__file__).parent.parent
+INSTRUCTION_SETS = ("generic", "avx2", "avx512", "avx512bf16", "amx")
+E4M3 = torch.float8_e4m3fn
+FP8 = (E4M3, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+LAYOUTS = ("contiguous", "padded rows", "transposed", "every other", "misaligned", "guarded")
+
+
+def name_of(value):
+    """A short test id."""
+    if isinstance(value, tuple):
+        return "x".join(map(str, value))
+    return str(value).removeprefix("torch.")
+
+
+def edge_shapes():
+    """(M, N, K) on both sides of every vector, tile, strip and block size."""
+    few_rows = [(m, 13, 200) for m in range(1, 13)]
+    tiles = [(m, 50, 130) for m in (15, 16, 17, 31, 32, 33, 49)]
+    depths = [(m, 5, k) for m in (2, 20) for k in (1, 63, 64, 65, 256, 257, 512, 513, 1100)]
+    widths = [(m, n, 70) for m in (1, 18) for n in (1, 3, 12, 32, 33, 97, 800)]
+    return [*few_rows, *tiles, *depths, *widths, (530, 9, 70), (70, 400, 1600), (1, 1, 1)]
+
+
+def integers(*shape, dtype=E4M3):
+    """Small integers, which every dtype holds and whose sums are exact in any order."""
+    return torch.randint(-4, 5, shape).float().to(dtype)
+
+
+def scales(*shape):
+    return torch.rand(shape) + 0.5
+
+
+def rowwise_operands(m, n, k, x_dtype=E4M3, w_dtype=E4M3):
+    return integers(m, k, dtype=x_dtype), integers(n, k, dtype=w_dtype), scales(m), scales(n)
+
+
+def all_codes(dtype):
+    return torch.arange(256, dtype=torch.uint8).view(dtype)
+
+
+def assert_same(actual, expected):
+    """The same dtype, shape and values. FP8 is compared byte for byte."""
+    assert actual.dtype == expected.dtype
+    if actual.dtype in FP8:
+        actual, expected = actual.view(torch.uint8), expected.view(torch.uint8)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_within_rounding(y, x, w, x_scale=None, w_scale=None, bias=None):
+    """Allows one rounding of the result, and one fp32 rounding for each addition and scale."""
+    exact = scaled_product(x, w, x_scale, w_scale, bias)
+    absolute = [None if t is None else t.float().abs() for t in (x, w, x_scale, w_scale, bias)]
+    summing = (x.shape[-1] + 6) * 2.0**-24 * scaled_product(*absolute)
+    info = torch.finfo(y.dtype)
+    rounding = info.eps / 2 * (exact.abs() + summing).clamp(min=info.smallest_normal)
+    assert y.shape == exact.shape
+    assert ((y.float() - exact).abs() <= summing + rounding).all()
+
+
+def guarded(tensor, at_end=True):
+    """A copy with an unreadable page straight after its last byte, or before its first."""
+    page = mmap.PAGESIZE
+    size = -(-tensor.nbytes // page) * page
+    memory = mmap.mmap(-1, size + 2 * page)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for guard in (address, address + page + size):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0) == 0
+    return _copy_into(memory, page + (size - tensor.nbytes if at_end else 0), tensor)
+
+
+def _copy_into(memory, offset, tensor):
+    """Torch itself may not touch misaligned elements, so this copies bytes."""
+    data = tensor.contiguous()
+    memory[offset : offset + data.nbytes] = ctypes.string_at(data.data_ptr(), data.nbytes)
+    flat = torch.frombuffer(memory, dtype=data.dtype, count=data.numel(), offset=offset)
+    return flat.view(data.shape)
+
+
+def laid_out(tensor, layout):
+    """The same values, stored another way. Any gaps hold NaN."""
+    if layout == "contiguous" or tensor.numel() == 0 or tensor.dim() == 0:
+        return tensor
+    if layout == "guarded":
+        return guarded(tensor)
+    if layout == "misaligned":
+        return _copy_into(bytearray(tensor.nbytes + 1), 1, tensor)
+    if layout == "transposed":
+        return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+    k = tensor.shape[-1]
+    wide = torch.full((*tensor.shape[:-1], 2 * k + 3), torch.nan).to(tensor.dtype)
+    view = wide[..., 1 : k + 1] if layout == "padded rows" else wide[..., : 2 * k : 2]
+    return view.copy_(tensor)
+
+
+def run_python(code, **environment):
+    """Runs code in a new process, and returns what it printed."""
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
