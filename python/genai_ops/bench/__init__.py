@@ -1,0 +1,1 @@
+"""The benchmarks behind `genai-ops bench`. Speed is always a ratio to a peer in the same run."""

@@ -1,0 +1,132 @@
+"""Measures a Hugging Face language model: decoding speed, weight memory and perplexity."""
+
+import math
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import genai_ops
+from genai_ops.bench.measure import NotMeasured
+
+_PROMPT = "Explain in a few sentences why the sky is blue."
+_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+WINDOW = 512
+"""Perplexity is scored on windows of this many tokens."""
+
+
+class Offline(NotMeasured):
+    """The model is not in the local cache, and the hub is out of reach."""
+
+
+@dataclass
+class Generation:
+    text: str
+    tokens_per_second: float
+
+
+def _folder_of(name: str) -> str:
+    from huggingface_hub import errors, snapshot_download
+
+    if Path(name).is_dir():
+        return name
+    try:
+        return snapshot_download(name, allow_patterns=_FILES)
+    except errors.LocalEntryNotFoundError as error:
+        raise Offline(f"no network: {name} is not cached and cannot be downloaded") from error
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise NotMeasured(f"{name} is neither a folder nor a model on the hub: {reason}") from error
+
+
+def load(name: str) -> tuple[Any, Any]:
+    """The tokenizer and the BF16 model, from the hub or a folder."""
+    folder = _folder_of(name)
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.bfloat16, use_safetensors=True, trust_remote_code=False
+        )
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False), model
+    except (OSError, ValueError) as error:
+        raise NotMeasured(f"{name} does not load as a causal language model: {error}") from error
+
+
+def in_both_precisions(model: Any) -> dict[str, Any]:
+    return {"BF16": model, "FP8": genai_ops.quantize_model(deepcopy(model))}
+
+
+def weight_bytes(model: torch.nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+
+
+class _Clock:
+    """A streamer that notes when each token arrives."""
+
+    def __init__(self, on_token: Callable[[], None]) -> None:
+        self.times: list[float] = []
+        self.on_token = on_token
+
+    def put(self, _: Tensor) -> None:
+        self.times.append(perf_counter())
+        if len(self.times) > 1:  # The first is the prompt.
+            self.on_token()
+
+    def end(self) -> None:
+        pass
+
+
+@torch.inference_mode()
+def generate(
+    models: Mapping[str, Any],
+    tokenizer: Any,
+    tokens: int,
+    rounds: int,
+    on_token: Callable[[], None] = lambda: None,
+) -> dict[str, Generation]:
+    """Greedy decoding, with the models taking turns. The time for the prompt is left out."""
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": _PROMPT}]
+        prompt = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+    else:
+        prompt = tokenizer(_PROMPT, return_tensors="pt")
+    speeds: dict[str, list[float]] = {name: [] for name in models}
+    texts = {}
+    for _ in range(rounds):
+        for name, model in models.items():
+            clock = _Clock(on_token)
+            ids = model.generate(
+                **prompt,
+                min_new_tokens=tokens,
+                max_new_tokens=tokens,
+                do_sample=False,
+                streamer=clock,
+            )
+            speeds[name].append((tokens - 1) / (clock.times[-1] - clock.times[1]))
+            texts[name] = tokenizer.decode(ids[0, -tokens:], skip_special_tokens=True)
+    return {name: Generation(texts[name], median(speeds[name])) for name in models}
+
+
+@torch.inference_mode()
+def perplexity(
+    model: Any, tokenizer: Any, windows: int, on_window: Callable[[], None] = lambda: None
+) -> float:
+    """On chapters of the Python language reference, which every Python carries."""
+    text = "\n".join(topics[name] for name in ("objects", "execmodel", "exceptions", "types"))
+    ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids[:, : windows * WINDOW]
+    losses = []
+    for window in ids.split(WINDOW, dim=1):
+        losses.append(model(window, labels=window).loss.item())
+        on_window()
+    return math.exp(sum(losses) / len(losses))

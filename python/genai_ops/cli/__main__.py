@@ -1,0 +1,3 @@
+from genai_ops.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,67 @@
+"""Run a language model in BF16 and in FP8, and compare them."""
+
+import argparse
+from collections.abc import Callable
+
+import torch
+
+from genai_ops.bench import language_model
+from genai_ops.bench.measure import NotMeasured
+from genai_ops.cli import bench
+from genai_ops.cli.output import Steps, complain, cpu_is_usable, new_table, show
+
+_TOKENS, _ROUNDS, _WINDOWS = 48, 3, 2
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        metavar="NAME",
+        help="a causal language model on Hugging Face, or a folder (default: %(default)s)",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not cpu_is_usable():
+        return 2
+    try:
+        _compare(args.model)
+    except language_model.Offline as error:
+        show(f"Running the GEMM table alone ({error}).")
+    except NotMeasured as error:
+        complain(f"--model: {error}")
+        return 2
+    shapes, threads = bench.DEFAULT_SHAPES[:4], [torch.get_num_threads()]
+    return bench.print_table(bench.op_jobs("Fp8Linear", shapes, threads, seconds=0.5))
+
+
+def _compare(name: str) -> None:
+    show(f"Loading {name}")
+    tokenizer, model = language_model.load(name)
+    models = language_model.in_both_precisions(model)
+    with Steps("Generating", len(models) * _ROUNDS * _TOKENS) as steps:
+        generations = language_model.generate(models, tokenizer, _TOKENS, _ROUNDS, steps.advance)
+    for precision, generation in generations.items():
+        show(f"\n{precision}: {generation.text}")
+    show()
+    with Steps("Scoring perplexity", len(models) * _WINDOWS) as steps:
+        perplexities = {
+            precision: language_model.perplexity(model, tokenizer, _WINDOWS, steps.advance)
+            for precision, model in models.items()
+        }
+
+    columns = ("BF16", "FP8", "FP8 / BF16")
+    table = new_table("", *columns, numeric=columns)
+    measures: dict[str, Callable[[str], float]] = {
+        "tokens per second": lambda precision: generations[precision].tokens_per_second,
+        "weight memory, MiB": lambda precision: (
+            language_model.weight_bytes(models[precision]) / 2**20
+        ),
+        "perplexity": perplexities.__getitem__,
+    }
+    for label, measure in measures.items():
+        bf16, fp8 = measure("BF16"), measure("FP8")
+        table.add_row(label, f"{bf16:.2f}", f"{fp8:.2f}", f"{fp8 / bf16:.3f}")
+    show(table)

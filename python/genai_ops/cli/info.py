@@ -1,0 +1,39 @@
+"""Show the build, the back ends, and why any is unavailable."""
+
+import argparse
+import os
+import platform
+
+import torch
+
+import genai_ops
+from genai_ops import _core
+from genai_ops._backends import LIBRARIES
+from genai_ops.bench.machine import cpu_name
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=run)
+
+
+def run(_: argparse.Namespace) -> int:
+    lines = {
+        "genai-ops": f"{genai_ops.__version__}, built with {_core.COMPILER}",
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "processor": cpu_name(),
+        "threads": str(torch.get_num_threads()),
+    }
+    if limit := os.environ.get("GENAI_OPS_ISA"):
+        lines["GENAI_OPS_ISA"] = limit
+    for name, library in LIBRARIES.items():
+        backend = library.loaded
+        if isinstance(backend, str):
+            status = f"unavailable: {backend}"
+        else:
+            status = backend.target_name + ("" if backend.threaded else ", built without OpenMP")
+        lines[f"back end {name}"] = status
+    lines["GPU back ends"] = "none in this release"
+    for label, value in lines.items():
+        print(f"{label:<15} {value}")
+    return 0
