@@ -50,9 +50,7 @@ Tensor Call::read(nb::handle object, const char* name) const {
           name + (" must be a tensor, not " + text_of(object.type().attr("__name__"))));
   }
   try {
-    Tensor tensor(nb::borrow(object), name);
-    if (!tensor.data() && tensor.count() > 0) fail(tensor.label() + " has no memory behind it");
-    return tensor;
+    return Tensor(nb::borrow(object), name);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_RuntimeError)) throw;
     raise(PyExc_TypeError, name + (" must be a dense tensor: " + text_of(error.value())));
@@ -76,6 +74,7 @@ Tensor Call::tensor(nb::handle object, const char* name, Dtypes allowed) {
     raise(PyExc_TypeError, name + (" has dtype " + text_of(object.attr("dtype"))) +
                                ", but must be " + choices(allowed));
   }
+  if (!tensor.data() && tensor.count() > 0) fail(tensor.label() + " has no memory behind it");
   return tensor;
 }
 

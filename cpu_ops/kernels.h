@@ -74,6 +74,7 @@ struct EncodeArgs {
   uint8_t* q;
   int64_t count;
   float scale;
+  float amax;             // Of x, before any cap.
   const uint8_t* next_x;  // Fetched meanwhile.
   uint32_t key;           // Selects the row's random bits, in stochastic rounding.
 };

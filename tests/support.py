@@ -1,6 +1,7 @@
 """Inputs and comparisons that the tests share."""
 
 import ctypes
+import itertools
 import mmap
 import os
 import subprocess
@@ -112,3 +113,13 @@ def run_python(code, **environment):
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def table_rows(output):
+    """The cells of every table in a command's output, without the headings."""
+    lines = [line.strip() for line in output.splitlines()] + [""]
+    return [
+        [cell.strip() for cell in line.strip("|").split("|")]
+        for line, following in itertools.pairwise(lines)
+        if line.startswith("| ") and not following.startswith("|-")
+    ]

@@ -113,6 +113,7 @@ class GemmWorker {
                                                    .q = buffers_.codes + i * group.k,
                                                    .count = group.k,
                                                    .scale = scales[i],
+                                                   .amax = amax,
                                                    .next_x = x.row(row + i + 1),
                                                    .key = 0});
     }

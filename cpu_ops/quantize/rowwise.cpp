@@ -10,7 +10,6 @@
 namespace genai_ops::cpu {
 
 void quantize(const Kernels& kernels, const QuantizeProblem& p, int threads) {
-  const auto amax = kernels.amax[p.x_dtype];
   const auto encode = (p.seed ? kernels.encode_stochastic : kernels.encode)[p.x_dtype][p.q_dtype];
   const float cap = p.amax_cap ? read<float>(p.amax_cap) : kNoCap;
   parallel_for(p.rows, threads_for(4.0 * p.rows * p.q_columns, threads), [&](int64_t row) {
@@ -20,11 +19,13 @@ void quantize(const Kernels& kernels, const QuantizeProblem& p, int threads) {
     const int64_t count = is_padding ? 0 : p.columns;
     const uint8_t* x = p.x.data + row * p.x.row_bytes;
     uint8_t* q = p.q.data + row * p.q.row_bytes;
-    p.scale[row] = row_scale(amax(x, count), p.amax_floor, cap, p.q_dtype);
+    const float amax = kernels.amax[p.x_dtype](x, count);
+    p.scale[row] = row_scale(amax, p.amax_floor, cap, p.q_dtype);
     encode({.x = x,
             .q = q,
             .count = count,
             .scale = p.scale[row],
+            .amax = amax,
             .next_x = x + p.x.row_bytes,
             .key = p.seed ? row_key(*p.seed, row) : 0});
     if (count < p.q_columns) std::memset(q + count, 0, p.q_columns - count);

@@ -6,6 +6,7 @@ from torch import Tensor
 PACK_ROWS: int
 PACK_DEPTH: int
 COMPILER: str
+_packed_linear: Callable[..., Tensor]
 
 class Backend:
     @property

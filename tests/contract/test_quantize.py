@@ -111,3 +111,11 @@ def test_stochastic_rounding_is_unbiased(backend, value, below, above):
     for dim in (0, 1):  # Rows and columns must not share their random bits.
         assert (rounded.mean(dim) - value).abs().max() < 5 * deviation / 200**0.5
     assert not torch.equal(first[0].float(), again[0].float())
+
+
+@pytest.mark.parametrize("size", [1e-27, 1e-15, 1.0, 1e20, 1e35])
+def test_quotients_round_as_division_does(backend, size):
+    """Elements within an fp32 place of a tie, where an inexact quotient changes the code."""
+    values = all_codes(E4M3)[:127].float()
+    x = torch.cat([values[-1:], (values[1:] + values[:-1]) / 2]) * (scales(600, 1) * size)
+    check("quantize_fp8_row", x, eps_opt=1e-30)

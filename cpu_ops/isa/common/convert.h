@@ -110,8 +110,8 @@ GENAI_INLINE typename Isa::U32 encode_magnitude(typename Isa::F32 magnitude) {
   // the count of spacings in the low bits. The same bits carry the change of exponent bias.
   constexpr uint32_t kRebias = -(power_of_two_bits(1 - kBias) >> kDropped) & 0xFFFF;
   const U32 exponent = binade<Isa, kBias>(magnitude);
-  const F32 rounder = F32(exponent + ((kDropped << 23) + kRebias));
-  return U32(magnitude + rounder) + (exponent >> kDropped);
+  constexpr float kRounder = __builtin_bit_cast(float, power_of_two_bits(kDropped) + kRebias);
+  return U32(Isa::fma(F32(exponent), splat<F32>(kRounder), magnitude)) + (exponent >> kDropped);
 }
 
 }  // namespace

@@ -178,7 +178,8 @@ void tile(const TileArgs& args) {
   const Word* x = args.x;
   for (const Word *w = args.w, *end = w + words; w < end;) {
     prefetcher.turn();
-#pragma GCC unroll 2
+    // Unrolled, this loop is slower on Skylake.
+#pragma GCC unroll 1
     for (int k = 0; k < kTileUnroll; ++k, ++w, x += kLanes) {
       F32 panel[kPanels];
       GENAI_UNROLL

@@ -52,6 +52,27 @@ GENAI_INLINE typename Isa::F32 round_randomly(typename Isa::F32 magnitude, uint3
   return __builtin_convertvector((fixed_point + noise) >> 16, F32) * spacing;
 }
 
+// magnitude / divisor, correctly rounded, for operands far from overflow and underflow. Multiplying
+// by the reciprocal alone would move some elements to the neighbouring code; one step of
+// correction, with the exact remainder that an FMA gives, matches the divider at thrice its speed.
+template <class Isa, class F32>
+GENAI_INLINE F32 divide(F32 magnitude, F32 divisor, F32 reciprocal) {
+  if constexpr (!Isa::kFused) return magnitude / divisor;
+  const F32 estimate = magnitude * reciprocal;
+  return Isa::fma(Isa::fma(estimate, -divisor, magnitude), reciprocal, estimate);
+}
+
+// The code of a magnitude within the format's range, with the sign of `value`.
+template <class Isa, Dtype kFp8>
+GENAI_INLINE typename Isa::U32 encode_signed(typename Isa::F32 magnitude, typename Isa::F32 value) {
+  using U32 = typename Isa::U32;
+  constexpr Fp8Format kFormat = fp8_format(kFp8);
+  const U32 code = encode_magnitude<Isa, kFormat.mantissa_bits, kFormat.exponent_bias>(magnitude);
+  const U32 with_sign = code | ((U32(value) >> 24) & 0x80);
+  if constexpr (kFormat.fnuz) return (code & 0x7F) == 0 ? U32{} : with_sign;
+  return with_sign;
+}
+
 template <class Isa, Dtype kType, Dtype kFp8, bool kStochastic>
 void encode(const EncodeArgs& arguments) {
   using F32 = typename Isa::F32;
@@ -59,19 +80,28 @@ void encode(const EncodeArgs& arguments) {
   using I32 = typename Isa::I32;
   static constexpr Fp8Format kFormat = fp8_format(kFp8);
   const EncodeArgs args = arguments;  // A copy, which the stores cannot alias.
-  const auto encode_vector = [&](const uint8_t* from, uint8_t* to, int64_t at) {
-    prefetch_l2(args.next_x + at * size_of(kType));
-    // A reciprocal would be faster, and would move some elements to the neighbouring code.
-    const F32 value = load_floats<Isa, kType>(from) / args.scale;
+  const auto encode_all = [&](auto codes_of) {
+    map_runs<Isa::kLanes, size_of(kType), 1>(
+        args.x, args.q, args.count, [&](const uint8_t* from, uint8_t* to, int64_t at) {
+          prefetch_l2(args.next_x + at * size_of(kType));
+          Isa::store_u8(to, codes_of(load_floats<Isa, kType>(from), at));
+        });
+  };
+  // The usual row has no NaN and nothing to saturate: up to 1% over still rounds to the largest.
+  if (!kStochastic && args.scale > 0x1p-60f && args.scale < 0x1p60f &&
+      args.amax <= args.scale * kFormat.largest * 1.01f) {
+    const F32 scale = splat<F32>(args.scale), reciprocal = splat<F32>(1 / args.scale);
+    return encode_all([&](F32 x, int64_t) {
+      return encode_signed<Isa, kFp8>(divide<Isa>(F32(U32(x) & ~kSignBit), scale, reciprocal), x);
+    });
+  }
+  encode_all([&](F32 x, int64_t at) {
+    const F32 value = x / args.scale;
     F32 magnitude = F32(min(I32(U32(value) & ~kSignBit), I32(splat<F32>(kFormat.largest))));
     if constexpr (kStochastic) magnitude = round_randomly<Isa, kFp8>(magnitude, args.key, at);
-    const U32 unsigned_code =
-        encode_magnitude<Isa, kFormat.mantissa_bits, kFormat.exponent_bias>(magnitude);
-    U32 code = unsigned_code | ((U32(value) >> 24) & 0x80);
-    if constexpr (kFormat.fnuz) code = (unsigned_code & 0x7F) == 0 ? U32{} : code;
-    Isa::store_u8(to, value == value ? code : splat<U32>(kFormat.fnuz ? 0x80u : 0x7Fu));
-  };
-  map_runs<Isa::kLanes, size_of(kType), 1>(args.x, args.q, args.count, encode_vector);
+    const U32 nan = splat<U32>(kFormat.fnuz ? 0x80u : 0x7Fu);
+    return value == value ? encode_signed<Isa, kFp8>(magnitude, value) : nan;
+  });
 }
 
 template <class Isa, Dtype kFp8>

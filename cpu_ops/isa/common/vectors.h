@@ -32,6 +32,7 @@ using Vector = typename VectorOf<T, kCount>::Type;
 template <int kWords>
 struct VectorTypes {
   static constexpr int kLanes = kWords;
+  static constexpr bool kFused = true;  // Whether `fma` rounds only once.
   using F32 = Vector<float, kWords>;
   using U32 = Vector<uint32_t, kWords>;
   using I32 = Vector<int32_t, kWords>;

@@ -1,4 +1,4 @@
-// Portable AVX2 and AVX-512 intrinsics, for tests: SIMDe's, and ours for the four that it lacks.
+// Portable AVX2 and AVX-512 intrinsics, for tests: SIMDe's, and ours where it falls short.
 #pragma once
 
 #define SIMDE_ENABLE_NATIVE_ALIASES
@@ -36,6 +36,18 @@ inline __m256i _mm512_cvtps_ph(__m512 v, int rounding) {
   return _mm256_set_m128i(_mm256_cvtps_ph(halves[1], rounding),
                           _mm256_cvtps_ph(halves[0], rounding));
 }
+
+// SIMDe's versions of these round twice, and the quantizers rely on their rounding once.
+template <class V>
+V fused_multiply_add(V a, V b, V sum) {
+  for (int i = 0; i < kLanesOf<V>; ++i) sum[i] = __builtin_fmaf(a[i], b[i], sum[i]);
+  return sum;
+}
+
+#undef _mm256_fmadd_ps
+#undef _mm512_fmadd_ps
+#define _mm256_fmadd_ps fused_multiply_add
+#define _mm512_fmadd_ps fused_multiply_add
 
 }  // namespace
 }  // namespace genai_ops::cpu

@@ -43,6 +43,7 @@ struct Generic : VectorTypes<4> {
   }
 #else
   static constexpr int kRegisters = 16;
+  static constexpr bool kFused = false;
 
   GENAI_INLINE static F32 fma(F32 a, F32 b, F32 sum) { return a * b + sum; }
   GENAI_INLINE static U16 load_i8(const uint8_t* from) {

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from genai_ops import _core
+from genai_ops._eager import is_unobserved
 from genai_ops._schemas import ops
 from genai_ops.nn._packing import pack, unpack
 from genai_ops.quantize import quantize_fp8_per_row
@@ -89,11 +91,12 @@ class Fp8Linear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ takes about a microsecond for each tensor, which shows in decoding.
-        buffers = self._buffers
-        return ops._packed_linear.default(
+        weight, scale = self._buffers["packed_weight"], self._buffers["weight_scale"]
+        direct = is_unobserved(input, weight)
+        return (_core._packed_linear if direct else ops._packed_linear.default)(
             input,
-            buffers["packed_weight"],
-            buffers["weight_scale"],
+            weight,
+            scale,
             self._parameters["bias"],
             self.out_features,
             self.in_features,

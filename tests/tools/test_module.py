@@ -1,0 +1,138 @@
+"""Fp8Linear behaves as a torch module should."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from genai_ops import reference
+from genai_ops.nn import RECIPES, Fp8Linear
+from support import E4M3, assert_same
+
+
+@pytest.fixture(params=RECIPES)
+def layer(request):
+    return Fp8Linear.from_float(nn.Linear(70, 9), request.param)
+
+
+@pytest.fixture
+def x():
+    return torch.randn(3, 70)
+
+
+def test_state_dict_is_plain():
+    linear = nn.Linear(70, 9)
+    state = Fp8Linear.from_float(linear).state_dict()
+    weight, scale = reference.quantize_fp8_row(linear.weight.detach())
+    assert set(state) == {"weight", "weight_scale", "bias"}
+    assert_same(state["weight"], weight)
+    assert_same(state["weight_scale"], scale[:, None])
+    assert_same(state["bias"], linear.bias.detach())
+
+
+def test_the_weight_is_held_once():
+    layer = Fp8Linear.from_float(nn.Linear(256, 128, bias=False))
+    layer(torch.randn(40, 256))
+    held = [*layer.parameters(), *layer.buffers(), *filter(torch.is_tensor, vars(layer).values())]
+    assert sum(tensor.untyped_storage().nbytes() for tensor in held) == 128 * 256 + 128 * 4
+
+
+def through_torch_save(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_state_dict_round_trip(layer, x, device):
+    fresh = nn.Sequential(Fp8Linear(70, 9, device=device, recipe=layer.recipe))
+    state = through_torch_save(nn.Sequential(layer).state_dict(), weights_only=True)
+    fresh.load_state_dict(state, assign=device == "meta")
+    assert_same(fresh(x), layer(x))
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.deepcopy,
+        lambda layer: pickle.loads(pickle.dumps(layer)),
+        lambda layer: through_torch_save(layer, weights_only=False),
+    ],
+    ids=["deepcopy", "pickle", "torch.save"],
+)
+def test_copies(layer, x, duplicate):
+    expected, twin = layer(x), duplicate(layer)
+    assert twin.packed_weight.data_ptr() != layer.packed_weight.data_ptr()
+    assert_same(twin(x), expected)
+    assert_same(layer(x), expected)
+
+
+def test_a_pickle_holds_the_plain_weight(layer):
+    assert bytes(layer.weight.view(torch.uint8).flatten().tolist()) in pickle.dumps(layer)
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda layer: layer.to(torch.bfloat16),
+        lambda layer: layer.half(),
+        lambda layer: layer.to("cpu", torch.float32),
+        lambda layer: layer.type(torch.float16),
+        lambda layer: layer.to(memory_format=torch.channels_last),
+        lambda layer: layer.share_memory(),
+    ],
+)
+def test_casts_leave_the_quantized_values_alone(layer, x, move):
+    before = copy.deepcopy(layer.state_dict())
+    assert move(layer) is layer
+    assert_same(layer.weight, before["weight"])
+    assert_same(layer.weight_scale, before["weight_scale"])
+    assert layer(x.to(layer.bias.dtype)).dtype == layer.bias.dtype
+
+
+def test_moving_between_devices(layer, x):
+    state, expected = copy.deepcopy(layer.state_dict()), layer(x)
+    layer.to("meta", torch.float32)
+    assert layer(x.to("meta")).shape == (3, 9)
+    with pytest.raises(ValueError, match="weight is on meta, but input is on cpu"):
+        layer(x)
+    layer.to_empty(device="cpu").load_state_dict(state)
+    assert_same(layer(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"weight": torch.ones(9, 70)}, "weight has dtype torch.float32, but Fp8Linear needs FP8"),
+        ({"weight": torch.ones(9, 64).to(E4M3)}, r"weight has shape \[9, 64\], but must be"),
+        ({"weight_scale": torch.ones(8, 1)}, r"weight_scale has shape \[8, 1\], but must be"),
+        ({"weight_scale": None}, "weight_scale is missing"),
+        ({"weight": None}, "weight is missing"),
+    ],
+)
+def test_a_bad_state_dict_changes_nothing(layer, x, changes, message):
+    expected = layer(x)
+    state = {k: v for k, v in (Fp8Linear(70, 9).state_dict() | changes).items() if v is not None}
+    with pytest.raises(RuntimeError, match=message):
+        layer.load_state_dict(state, strict=False)
+    assert_same(layer(x), expected)
+
+
+def test_missing_and_unexpected_keys(layer):
+    result = layer.load_state_dict({"input_scale": torch.ones(1)}, strict=False)
+    assert set(result.missing_keys) == {"weight", "weight_scale", "bias"}
+    assert result.unexpected_keys == ["input_scale"]
+
+
+def test_bad_input(layer, x):
+    with pytest.raises(ValueError, match=r"Fp8Linear: input \[3, 69\] and weight \[9, 70\] differ"):
+        layer(x[:, 1:])
+    with pytest.raises(TypeError, match=r"Fp8Linear: input has dtype torch\.int64"):
+        layer(x.long())
+    with pytest.raises(ValueError, match="recipe is 'int4'"):
+        Fp8Linear.from_float(nn.Linear(2, 2), "int4")
+    with pytest.raises(TypeError, match=r"linear must be a torch\.nn\.Linear, not Conv1d"):
+        Fp8Linear.from_float(nn.Conv1d(2, 2, 1))

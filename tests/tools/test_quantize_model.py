@@ -1,0 +1,92 @@
+"""quantize_model swaps the right layers, or none."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from genai_ops import quantize_model
+from genai_ops.nn import RECIPES, Fp8Linear
+
+
+def tiny_llama():
+    config = transformers.LlamaConfig(
+        vocab_size=100,
+        hidden_size=64,
+        intermediate_size=96,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def names_of(model, kind):
+    return [name for name, module in model.named_modules() if type(module) is kind]
+
+
+def assert_near(actual, expected):
+    # e4m3 keeps four significant bits of each operand.
+    assert 0 < (actual - expected).norm() / expected.norm() < 2 * 2**-4
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@torch.no_grad()
+def test_a_language_model(recipe):
+    model, ids = tiny_llama(), torch.randint(100, (2, 12))
+    expected = model(ids).logits
+    assert quantize_model(model, recipe) is model
+    assert names_of(model, nn.Linear) == ["lm_head"]
+    assert {model.get_submodule(name).recipe for name in names_of(model, Fp8Linear)} == {recipe}
+    assert_near(model(ids).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("skip", "left"),
+    [((), 0), ("lm_head", 1), (["layers.1"], 7), (["q_proj", "mlp"], 8), (["*_attn"], 8)],
+)
+def test_skip(skip, left):
+    assert len(names_of(quantize_model(tiny_llama(), skip=skip), nn.Linear)) == left
+
+
+def test_warns_of_a_skip_that_matches_nothing_and_of_nothing_to_do():
+    with pytest.warns(UserWarning, match="'proj' matches nothing"):
+        quantize_model(tiny_llama(), skip=["proj"])
+    with pytest.warns(UserWarning, match="no nn.Linear layer to convert"):
+        quantize_model(nn.Sequential(nn.ReLU()))
+
+
+def test_a_shared_layer_stays_shared():
+    shared = nn.Linear(8, 8)
+    model = quantize_model(nn.Sequential(shared, nn.ReLU(), shared))
+    assert isinstance(model[0], Fp8Linear)
+    assert model[0] is model[2]
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_torchs_own_encoder():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2).eval()
+    x, mask = torch.randn(2, 5, 32), torch.zeros(2, 5, dtype=torch.bool)
+    expected = model(x, src_key_padding_mask=mask)
+    assert_near(quantize_model(model)(x, src_key_padding_mask=mask), expected)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda linear: linear.double(), "1.weight has dtype torch.float64"),
+        (lambda linear: linear.weight.data[0].fill_(torch.nan), "1.weight holds NaN"),
+        (lambda linear: linear.register_forward_hook(print), "1 has hooks"),
+    ],
+)
+def test_one_bad_layer_leaves_the_model_whole(spoil, message):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    spoil(model[1])
+    with pytest.raises((TypeError, ValueError), match=message):
+        quantize_model(model)
+    assert names_of(model, nn.Linear) == ["0", "1"]
+
+
+def test_a_bare_layer_is_refused():
+    with pytest.raises(TypeError, match=r"use Fp8Linear\.from_float"):
+        quantize_model(nn.Linear(4, 4))

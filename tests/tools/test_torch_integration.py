@@ -1,0 +1,127 @@
+"""The ops are visible to, and right under, torch's tracers, compilers and modes."""
+
+import inspect
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import genai_ops
+from genai_ops._schemas import SCHEMAS
+from genai_ops.nn import Fp8Linear
+from support import E4M3, assert_same, integers, rowwise_operands, scales
+
+BF16 = torch.bfloat16
+PUBLIC_OPS = [op for op in SCHEMAS if not op.startswith("_")]
+
+
+def sample_arguments(op):
+    q4, x, bias = rowwise_operands(3, 5, 70), integers(2, 3, 70, dtype=BF16), torch.randn(5)
+    layer = Fp8Linear(70, 5)
+    return {
+        "f8f8bf16_rowwise": (*q4, bias),
+        "f8f8f16_rowwise": q4,
+        "f8f8bf16_rowwise_out": (*q4, torch.zeros(3, 5, dtype=BF16)),
+        "bf16f8bf16_rowwise": (x, q4[1], q4[3]),
+        "bf16bf16bf16": (x, integers(2, 5, 70, dtype=BF16), bias),
+        "quantize_fp8_row": (x, scales(1), torch.tensor([1, 3]), True, None, 16),
+        "quantize_fp8_per_row": (x, None, None, torch.float8_e5m2),
+        "dequantize_fp8_row": (q4[0], q4[2]),
+        "_packed_linear": (x, layer.packed_weight, layer.weight_scale, bias, 5, 70, True),
+    }[op]
+
+
+@pytest.mark.parametrize("op", SCHEMAS)
+def test_fake_kernel_and_tracing(op):
+    # opcheck's schema test compares inputs with allclose, which has no FP8; the next test stands in.
+    checks = ("test_faketensor", "test_aot_dispatch_dynamic", "test_autograd_registration")
+    overload = getattr(torch.ops.genai_ops, op).default
+    results = torch.library.opcheck(overload, sample_arguments(op), test_utils=checks)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("op", SCHEMAS)
+def test_only_what_the_schema_marks_is_written(op):
+    overload, arguments = getattr(torch.ops.genai_ops, op).default, sample_arguments(op)
+    before = [value.clone() if torch.is_tensor(value) else None for value in arguments]
+    overload(*arguments)
+    for declared, value, old in zip(overload._schema.arguments, arguments, before, strict=False):
+        if old is not None:
+            is_written = declared.alias_info is not None
+            assert torch.equal(value.float(), old.float()) != is_written
+            assert not is_written or value._version > 0
+
+
+@pytest.mark.parametrize("op", PUBLIC_OPS)
+def test_function_reference_and_schema_agree(op):
+    declared = [
+        (argument.name, argument.default_value if argument.has_default_value() else inspect._empty)
+        for argument in getattr(torch.ops.genai_ops, op).default._schema.arguments
+    ]
+    for module in (genai_ops, genai_ops.reference):
+        parameters = inspect.signature(getattr(module, op)).parameters.values()
+        assert [(parameter.name, parameter.default) for parameter in parameters] == declared
+
+
+class Pipeline(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Fp8Linear.from_float(torch.nn.Linear(70, 33))
+        self.wq, self.w_scale = torch.nn.Buffer(integers(5, 33)), torch.nn.Buffer(scales(5))
+
+    def forward(self, x):
+        xq, x_scale = genai_ops.quantize_fp8_row(self.layer(x))
+        return genai_ops.f8f8bf16_rowwise(xq, self.wq, x_scale, self.w_scale)
+
+
+def test_compile_and_export_with_dynamic_rows():
+    model = Pipeline()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    rows = {"x": {0: torch.export.Dim("m")}}
+    exported = torch.export.export(model, (torch.randn(4, 70),), dynamic_shapes=rows).module()
+    for m in (3, 40):
+        x = torch.randn(m, 70)
+        assert_same(compiled(x), model(x))
+        assert_same(exported(x), model(x))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda layer, x: make_fx(layer)(x),
+        lambda layer, x: torch.fx.symbolic_trace(layer),
+        lambda layer, x: torch.jit.trace(layer, x),
+        lambda layer, x: torch.vmap(layer),
+    ],
+    ids=["make_fx", "symbolic_trace", "jit.trace", "vmap"],
+)
+def test_tracers_see_the_layer(trace):
+    layer, x = Fp8Linear.from_float(torch.nn.Linear(70, 9, bias=False)), torch.randn(3, 70)
+    assert_same(trace(layer, torch.randn(3, 70))(x), layer(x))
+
+
+def test_the_profiler_sees_the_layer():
+    with torch.profiler.profile() as profile:
+        Fp8Linear(8, 8)(torch.ones(8))
+    assert "genai_ops::_packed_linear" in {event.name for event in profile.events()}
+
+
+def test_a_lazily_negated_input():
+    layer = Fp8Linear.from_float(torch.nn.Linear(1, 9))
+    x = torch.randn(3, 1, dtype=torch.complex64).conj().imag
+    assert x.is_neg()
+    assert_same(layer(x), layer(x.resolve_neg()))
+
+
+def test_a_missing_gradient_is_not_silent():
+    y = Fp8Linear(8, 8)(torch.ones(8, requires_grad=True))
+    with pytest.warns(UserWarning, match="autograd kernel was not registered"):
+        y.sum().backward()
+
+
+def test_results_ignore_the_default_device():
+    x = torch.ones(2, 8)
+    with torch.device("meta"):
+        q, scale = genai_ops.quantize_fp8_row(x)
+    assert (q.is_cpu, q.dtype, scale.is_cpu) == (True, E4M3, True)
