@@ -1,4 +1,4 @@
-"""Tells when a call can skip torch's dispatcher, whose round trip costs as much as a small layer."""
+"""Tells when a call can skip torch's dispatcher, which costs as much as a small layer."""
 
 from collections.abc import Callable
 from typing import Any

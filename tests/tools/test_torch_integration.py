@@ -33,7 +33,7 @@ def sample_arguments(op):
 
 @pytest.mark.parametrize("op", SCHEMAS)
 def test_fake_kernel_and_tracing(op):
-    # opcheck's schema test compares inputs with allclose, which has no FP8; the next test stands in.
+    # opcheck's schema test needs allclose, which has no FP8. The next test stands in for it.
     checks = ("test_faketensor", "test_aot_dispatch_dynamic", "test_autograd_registration")
     overload = getattr(torch.ops.genai_ops, op).default
     results = torch.library.opcheck(overload, sample_arguments(op), test_utils=checks)
