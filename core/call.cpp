@@ -57,7 +57,7 @@ Tensor Call::read(nb::handle object, const char* name) const {
   }
 }
 
-Tensor Call::tensor(nb::handle object, const char* name, Dtypes allowed) {
+Tensor Call::tensor(nb::handle object, const char* name, Dtypes allowed, const char* dtype_hint) {
   Tensor tensor = read(object, name);
   if (!first_name_) {
     first_ = object;
@@ -72,7 +72,7 @@ Tensor Call::tensor(nb::handle object, const char* name, Dtypes allowed) {
   }
   if (!contains(allowed, tensor.dtype())) {
     raise(PyExc_TypeError, name + (" has dtype " + text_of(object.attr("dtype"))) +
-                               ", but must be " + choices(allowed));
+                               ", but must be " + choices(allowed) + dtype_hint);
   }
   if (!tensor.data() && tensor.count() > 0) fail(tensor.label() + " has no memory behind it");
   return tensor;

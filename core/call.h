@@ -29,7 +29,8 @@ class Call {
   explicit Call(const char* op) : op_(op) {}
 
   // The first tensor decides the device, and the others must be on it.
-  Tensor tensor(nb::handle object, const char* name, Dtypes allowed);
+  // `dtype_hint` ends the message about a wrong dtype.
+  Tensor tensor(nb::handle object, const char* name, Dtypes allowed, const char* dtype_hint = "");
   std::optional<Tensor> optional_tensor(nb::handle object, const char* name, Dtypes allowed);
   Dtype dtype(nb::handle torch_dtype, const char* name, Dtypes allowed) const;
 

@@ -156,7 +156,9 @@ nb::object dense(handle x_object, handle w_object, handle bias) {
 nb::object packed_linear(handle input, handle weight, handle weight_scale, handle bias, int64_t n,
                          int64_t k, bool quantize_input) {
   Call call("Fp8Linear");
-  Tensor x = call.tensor(input, "input", kFloats), w = call.tensor(weight, "weight", kFp8);
+  Tensor x = call.tensor(input, "input", kFloats,
+                         "; if the model casts it to weight.dtype, put the layer in skip");
+  Tensor w = call.tensor(weight, "weight", kFp8);
   Tensor w_scale = call.tensor(weight_scale, "weight_scale", kF32);
   const Shape packed{ceil_div(n, kPackRows), ceil_div(k, kPackDepth), kPackRows, kPackDepth};
   if (n < 0 || k < 0 || w.shape() != packed) {

@@ -17,7 +17,8 @@ struct Matrix {
 };
 
 // A packed FP8 weight is [ceil(N / kPackRows), ceil(K / kPackDepth), kPackRows, kPackDepth],
-// padded with zeros: the rows that a kernel reads together are one aligned stream.
+// padded with zeros: the rows that a kernel reads together are one aligned stream. Programs
+// saved by torch.export hold this layout, so a different one needs a different op.
 inline constexpr int64_t kPackRows = 4;
 inline constexpr int64_t kPackDepth = 64;
 

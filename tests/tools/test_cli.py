@@ -4,9 +4,10 @@ import subprocess
 import sys
 
 import pytest
+import transformers
 
 from genai_ops._backends import LIBRARIES, Library
-from genai_ops.bench import cases, machine, measure, targets, timing
+from genai_ops.bench import cases, language_model, machine, measure, targets, timing
 from genai_ops.bench.cases import CASES, Case, Shape
 from genai_ops.cli import bench, main
 from support import run_python, table_rows
@@ -108,3 +109,22 @@ def test_demo_without_a_network(tmp_path):
 def test_demo_with_a_folder_that_is_no_model(tmp_path, capsys):
     assert main(["demo", "--model", str(tmp_path)]) == 2
     assert "does not load as a causal language model" in capsys.readouterr().err
+
+
+def test_demo_with_a_truncated_checkpoint(tmp_path, capsys):
+    tiny_gpt2().save_pretrained(tmp_path)
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert main(["demo", "--model", str(tmp_path)]) == 2
+    assert "does not load as a causal language model" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:quantize_model")
+def test_a_model_that_stays_in_bf16_is_not_labelled_fp8():
+    with pytest.raises(measure.NotMeasured, match=r"no nn\.Linear layer to run in FP8"):
+        language_model.in_both_precisions(tiny_gpt2())
+
+
+def tiny_gpt2():
+    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=1)
+    return transformers.GPT2LMHeadModel(config)

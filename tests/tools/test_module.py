@@ -136,3 +136,26 @@ def test_bad_input(layer, x):
         Fp8Linear.from_float(nn.Linear(2, 2), "int4")
     with pytest.raises(TypeError, match=r"linear must be a torch\.nn\.Linear, not Conv1d"):
         Fp8Linear.from_float(nn.Conv1d(2, 2, 1))
+
+
+@pytest.mark.parametrize("dtype", [E4M3, torch.float8_e5m2])
+def test_loading_never_mixes_two_layers(layer, x, dtype):
+    other = Fp8Linear.from_float(nn.Linear(70, 9), layer.recipe).state_dict()
+    other["weight"], other["bias"] = other["weight"].float().to(dtype), layer.bias.clone()
+    saved, before = layer.state_dict(), layer(x)
+    sharer = Fp8Linear(70, 9, recipe=layer.recipe)
+    sharer.packed_weight, sharer.weight_scale = layer.packed_weight, layer.weight_scale
+    sharer.bias = layer.bias
+    layer.load_state_dict(other)
+    assert not torch.equal(layer(x), before)
+    assert_same(sharer(x), layer(x) if dtype == E4M3 else before)
+    layer.load_state_dict(saved)
+    assert_same(layer(x), before)
+
+
+def test_the_layout_that_exported_programs_hold():
+    layer = Fp8Linear.from_float(nn.Linear(70, 9))
+    expected = torch.zeros(3, 2, 4, 64, dtype=torch.uint8)
+    n, k = torch.meshgrid(torch.arange(9), torch.arange(70), indexing="ij")
+    expected[n // 4, k // 64, n % 4, k % 64] = layer.weight.view(torch.uint8)
+    assert_same(layer.packed_weight.view(torch.uint8), expected)

@@ -1,5 +1,7 @@
 """quantize_model swaps the right layers, or none."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -90,3 +92,32 @@ def test_one_bad_layer_leaves_the_model_whole(spoil, message):
 def test_a_bare_layer_is_refused():
     with pytest.raises(TypeError, match=r"use Fp8Linear\.from_float"):
         quantize_model(nn.Linear(4, 4))
+
+
+def test_skip_must_hold_names():
+    with pytest.raises(TypeError, match="skip must hold names, not NoneType"):
+        quantize_model(tiny_llama(), skip=None)
+
+
+@torch.no_grad()
+def test_t5_keeps_the_layers_whose_dtype_it_reads():
+    config = transformers.T5Config(vocab_size=50, d_model=32, d_ff=64, num_layers=1, num_heads=2)
+    model, ids = transformers.T5EncoderModel(config).eval(), torch.randint(50, (1, 6))
+    expected = model(ids).last_hidden_state
+    assert_near(quantize_model(model)(ids).last_hidden_state, expected)
+
+
+def test_warns_when_most_weights_are_out_of_reach():
+    with pytest.warns(UserWarning, match=r"most weights .* such as those of '0' \(Conv1d\)"):
+        quantize_model(nn.Sequential(nn.Conv1d(32, 32, 3), nn.Linear(4, 4)))
+
+
+@torch.no_grad()
+def test_save_pretrained_is_refused_and_its_advice_works(tmp_path):
+    model, ids = copy.deepcopy(quantize_model(tiny_llama())), torch.randint(100, (1, 6))
+    with pytest.raises(RuntimeError, match="would read this model's FP8 codes as weights"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+    restored = quantize_model(tiny_llama())
+    restored.load_state_dict(model.state_dict())
+    assert torch.equal(restored(ids).logits, model(ids).logits)

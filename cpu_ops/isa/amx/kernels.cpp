@@ -35,8 +35,9 @@ void begin_tiles() {
 void end_tiles() { _tile_release(); }
 
 // Tiles 0 to 3 hold sums, 4 and 5 the halves of the strip of w, and 6 and 7 the panels of x.
+// GCC does not know that a tile load reads memory, so this must stay a call of its own.
 template <int kPanels>
-void amx_tile(const TileArgs& args) {
+[[gnu::noinline]] void amx_tile(const TileArgs& args) {
   constexpr int64_t kStripBytes = kBlocking.strip_stride() * sizeof(Word);
   float* const first = args.sums;
   float* const second = first + (kPanels - 1) * args.sums_stride;

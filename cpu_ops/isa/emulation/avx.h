@@ -44,6 +44,17 @@ V fused_multiply_add(V a, V b, V sum) {
   return sum;
 }
 
+// The hardware reads subnormal operands as zero, and SIMDe does not.
+inline __m512 flushing_dot_product(__m512 sum, __m512bh a, __m512bh b) {
+  const auto flushed = [](__m512bh pairs) {
+    const auto bits = Vector<uint16_t, 32>(pairs);
+    return __m512bh((bits & 0x7F80) == 0 ? bits & 0x8000 : bits);
+  };
+  return simde_mm512_dpbf16_ps(sum, flushed(a), flushed(b));
+}
+
+#undef _mm512_dpbf16_ps
+#define _mm512_dpbf16_ps flushing_dot_product
 #undef _mm256_fmadd_ps
 #undef _mm512_fmadd_ps
 #define _mm256_fmadd_ps fused_multiply_add

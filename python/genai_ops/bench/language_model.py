@@ -16,9 +16,11 @@ from torch import Tensor
 
 import genai_ops
 from genai_ops.bench.measure import NotMeasured
+from genai_ops.nn.convert import holds_fp8
 
 _PROMPT = "Explain in a few sentences why the sky is blue."
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+_CHAPTERS = ("objects", "execmodel", "exceptions", "types", "compound", "specialnames")
 WINDOW = 512
 """Perplexity is scored on windows of this many tokens."""
 
@@ -57,12 +59,15 @@ def load(name: str) -> tuple[Any, Any]:
             folder, dtype=torch.bfloat16, use_safetensors=True, trust_remote_code=False
         )
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False), model
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Each file format that transformers reads has its own errors.
         raise NotMeasured(f"{name} does not load as a causal language model: {error}") from error
 
 
 def in_both_precisions(model: Any) -> dict[str, Any]:
-    return {"BF16": model, "FP8": genai_ops.quantize_model(deepcopy(model))}
+    quantized = genai_ops.quantize_model(deepcopy(model))
+    if not holds_fp8(quantized):
+        raise NotMeasured(f"{type(model).__name__} has no nn.Linear layer to run in FP8")
+    return {"BF16": model, "FP8": quantized}
 
 
 def weight_bytes(model: torch.nn.Module) -> int:
@@ -119,14 +124,18 @@ def generate(
 
 
 @torch.inference_mode()
-def perplexity(
+def window_losses(
     model: Any, tokenizer: Any, windows: int, on_window: Callable[[], None] = lambda: None
-) -> float:
-    """On chapters of the Python language reference, which every Python carries."""
-    text = "\n".join(topics[name] for name in ("objects", "execmodel", "exceptions", "types"))
+) -> list[float]:
+    """The loss on chapters of the Python language reference, which every Python carries."""
+    text = "\n".join(topics[name] for name in _CHAPTERS)
     ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids[:, : windows * WINDOW]
     losses = []
     for window in ids.split(WINDOW, dim=1):
         losses.append(model(window, labels=window).loss.item())
         on_window()
+    return losses
+
+
+def perplexity(losses: list[float]) -> float:
     return math.exp(sum(losses) / len(losses))

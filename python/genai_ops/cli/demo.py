@@ -48,7 +48,9 @@ def _compare(name: str) -> None:
     show()
     with Steps("Scoring perplexity", len(models) * _WINDOWS) as steps:
         perplexities = {
-            precision: language_model.perplexity(model, tokenizer, _WINDOWS, steps.advance)
+            precision: language_model.perplexity(
+                language_model.window_losses(model, tokenizer, _WINDOWS, steps.advance)
+            )
             for precision, model in models.items()
         }
 

@@ -24,7 +24,7 @@ def check_recipe(caller: str, recipe: str) -> None:
         raise ValueError(f"{caller}: recipe is {recipe!r}, but must be one of {RECIPES}")
 
 
-def check_convertible(caller: str, name: str, linear: nn.Linear) -> None:
+def check_convertible(caller: str, name: str, linear: nn.Module) -> None:
     if not isinstance(linear, nn.Linear):
         raise TypeError(f"{caller}: {name} must be a torch.nn.Linear, not {type(linear).__name__}")
     weight = linear.weight.detach()
@@ -97,7 +97,7 @@ class Fp8Linear(nn.Module):
             input,
             weight,
             scale,
-            self._parameters["bias"],
+            self.bias,
             self.out_features,
             self.in_features,
             self.recipe == "rowwise",
@@ -119,15 +119,19 @@ class Fp8Linear(nn.Module):
             probe = fn(tensor.new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
-        super()._apply(keeping_quantized_dtypes, recurse)
+        nn.Module._apply(self, keeping_quantized_dtypes, recurse)
         self.packed_weight = self.packed_weight.contiguous()  # Undoes channels_last.
         return self
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
+        # The weight is a copy, so all are: a later load must not change half of a saved state.
         destination[prefix + "weight"] = self.weight
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key in (prefix + "weight_scale", prefix + "bias"):
+            if key in destination and not keep_vars:
+                destination[key] = destination[key].clone()
 
     def _load_from_state_dict(
         self,
@@ -147,12 +151,21 @@ class Fp8Linear(nn.Module):
         if weight is None:
             missing_keys.append(prefix + "weight")
         else:
-            assign = local_metadata.get("assign_to_params_buffers", False)
-            self.packed_weight = pack(weight if assign else weight.to(self.packed_weight.device))
+            self._load_weight(weight, local_metadata.get("assign_to_params_buffers", False))
             rest[prefix + "weight_scale"] = rest[prefix + "weight_scale"].float()
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+    def _load_weight(self, weight: Tensor, assign: bool) -> None:
+        """Whatever shares this layer's tensors sees new codes and new scales, or neither."""
+        if assign:
+            self.packed_weight = pack(weight)
+        elif weight.dtype == self.packed_weight.dtype:
+            self.packed_weight.copy_(pack(weight))
+        else:
+            self.packed_weight = pack(weight.to(self.packed_weight.device))
+            self.weight_scale = self.weight_scale.clone()
 
     def _loading_problem(self, prefix: str, weight: Any, scale: Any) -> str | None:
         """Codes mean nothing without their own scales, so both load or neither does."""
@@ -176,7 +189,7 @@ class Fp8Linear(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # The codes go as bytes because plain pickle cannot read FP8 tensors back.
-        state = super().__getstate__()
+        state = nn.Module.__getstate__(self)
         state["_buffers"] = {**self._buffers, "packed_weight": None}
         state["plain_weight"] = (self.weight.view(torch.uint8), self.packed_weight.dtype)
         return state
@@ -184,5 +197,5 @@ class Fp8Linear(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         codes, dtype = state.pop("plain_weight")
-        super().__setstate__(state)
+        nn.Module.__setstate__(self, state)
         self.packed_weight = pack(codes.view(dtype))
