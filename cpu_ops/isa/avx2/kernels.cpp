@@ -45,7 +45,7 @@ struct Avx2 : VectorTypes<8> {
 constexpr Blocking kBlocking{.lanes = 8,
                              .elements_per_word = 1,
                              .dot_rows = 5,
-                             .dot_limit = 5,
+                             .dot_limit = 6,
                              .strip_rows = 6,
                              .strip_words = 256,
                              .block_rows = 192,
