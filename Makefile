@@ -52,13 +52,13 @@ test-cross: .venv/.requirements
 lint: .venv/.requirements
 	"$(BIN)/ruff" check .
 	"$(BIN)/ruff" format --check .
-	"$(BIN)/clang-format" --dry-run --Werror $(CXX_FILES)
+	@"$(BIN)/clang-format" --dry-run --Werror $(CXX_FILES)
 	"$(BIN)/mypy"
 
 format: .venv/.requirements
 	"$(BIN)/ruff" check --fix-only --quiet .
 	"$(BIN)/ruff" format .
-	"$(BIN)/clang-format" -i $(CXX_FILES)
+	@"$(BIN)/clang-format" -i $(CXX_FILES)
 
 clean:
 	rm -rf build dist .venv

@@ -23,10 +23,12 @@ using Entry = const char* (*)(const Launch*, const Problem*);
 struct Backend {
   const void* target;       // The back end's own state for the instruction set or architecture.
   const char* target_name;  // Such as "avx512".
+  const char* variant;      // Such as "avx512-vnni", or the same name where there is only one.
   int32_t threaded;         // Zero if the library was built without a thread pool.
   Entry<GemmProblem> gemm;
   Entry<QuantizeProblem> quantize;
   Entry<DequantizeProblem> dequantize;
+  Entry<SiluMulProblem> silu_mul;
 };
 
 // The one exported symbol. It fills `backend` for the best usable target up to `limit`, where ""

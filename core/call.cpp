@@ -103,13 +103,18 @@ void Call::require_rows(const Tensor& tensor) const {
   require_dims(tensor, 1, INT64_MAX, "[..., K]");
 }
 
-const uint8_t* Call::row_scales(Tensor& scale, const Tensor& scaled) const {
-  if (scale.count() != scaled.rows()) {
-    fail(scale.name() + (" has " + std::to_string(scale.count())) +
-         (scale.count() == 1 ? " value, but " : " values, but ") + scaled.label() +
-         " needs one per row (" + std::to_string(scaled.rows()) + ")");
+void Call::require_one_value(const Tensor& tensor) const {
+  if (tensor.count() != 1) fail(tensor.label() + " must hold exactly one value");
+}
+
+void Call::require_positive(int64_t value, const char* name) const {
+  if (value < 1 || value > INT32_MAX) {
+    fail(name + (" is " + std::to_string(value)) + ", but must be from 1 to 2^31 - 1");
   }
-  return scale.flat();
+}
+
+const char* Call::item_name(const char* list, size_t index) {
+  return item_names_.emplace_front(list + ("[" + std::to_string(index) + "]")).c_str();
 }
 
 void Call::fail(const std::string& message) const { raise(PyExc_ValueError, message); }

@@ -1,6 +1,7 @@
 // One call of an op: it reads and checks the arguments, then launches a problem on a back end.
 #pragma once
 
+#include <forward_list>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,6 +16,7 @@ using Dtypes = std::span<const Dtype>;
 inline constexpr Dtype kFp8[] = {Dtype::e4m3fn, Dtype::e4m3fnuz, Dtype::e5m2, Dtype::e5m2fnuz};
 inline constexpr Dtype kFloats[] = {Dtype::bf16, Dtype::f16, Dtype::f32};
 inline constexpr Dtype kBf16[] = {Dtype::bf16};
+inline constexpr Dtype kInt8[] = {Dtype::i8};
 inline constexpr Dtype kF32[] = {Dtype::f32};
 inline constexpr Dtype kIndices[] = {Dtype::i32, Dtype::i64};
 
@@ -37,8 +39,11 @@ class Call {
   // `form` shows what is wanted, such as "[N, K]".
   void require_dims(const Tensor& tensor, int64_t fewest, int64_t most, const char* form) const;
   void require_rows(const Tensor& tensor) const;
-  // Returns the scales, adjacent.
-  const uint8_t* row_scales(Tensor& scale, const Tensor& scaled) const;
+  void require_one_value(const Tensor& tensor) const;
+  void require_positive(int64_t value, const char* name) const;
+
+  // "XQ[2]", for an item of a list. The text lasts as long as the call.
+  const char* item_name(const char* list, size_t index);
 
   [[noreturn]] void fail(const std::string& message) const;
   void warn(const std::string& message) const;
@@ -64,6 +69,7 @@ class Call {
   nb::handle first_;
   const char* first_name_ = nullptr;
   bool on_cpu_ = false;
+  std::forward_list<std::string> item_names_;
 };
 
 }  // namespace genai_ops

@@ -6,12 +6,24 @@
 namespace genai_ops {
 
 // Kernel tables are indexed by these values, and the FP8 types come first.
-enum class Dtype : int32_t { e4m3fn, e4m3fnuz, e5m2, e5m2fnuz, bf16, f16, f32, i32, i64, other };
+enum class Dtype : int32_t {
+  e4m3fn,
+  e4m3fnuz,
+  e5m2,
+  e5m2fnuz,
+  bf16,
+  f16,
+  f32,
+  i8,
+  i32,
+  i64,
+  other
+};
 
 constexpr bool is_fp8(Dtype dtype) { return dtype <= Dtype::e5m2fnuz; }
 
 constexpr int64_t size_of(Dtype dtype) {
-  if (is_fp8(dtype)) return 1;
+  if (is_fp8(dtype) || dtype == Dtype::i8) return 1;
   if (dtype == Dtype::bf16 || dtype == Dtype::f16) return 2;
   return dtype == Dtype::i64 ? 8 : 4;
 }

@@ -11,12 +11,22 @@ NB_MODULE(_core, module) {
 
   nb::class_<Backend>(module, "Backend")
       .def_ro("target_name", &Backend::target_name)
+      .def_ro("variant", &Backend::variant)
       .def_prop_ro("threaded", [](const Backend& backend) { return backend.threaded != 0; });
   module.def("open_backend", open_backend);
   module.def("set_backend_resolver", set_backend_resolver);
   module.attr("PACK_ROWS") = kPackRows;
   module.attr("PACK_DEPTH") = kPackDepth;
+  module.attr("SHUFFLE_SIDE") = kShuffleSide;
+  module.attr("SHUFFLE_DEPTH") = kShuffleDepth;
+  module.attr("GROUPWISE_SIDE") = kGroupwiseSide;
   module.attr("COMPILER") = GENAI_OPS_COMPILER;
-  bind_gemm(module);
-  bind_quantize(module);
+  bind_single_gemms(module);
+  bind_grouped_gemms(module);
+  bind_list_gemms(module);
+  bind_linear(module);
+  bind_row_quantizers(module);
+  bind_block_quantizers(module);
+  bind_whole_quantizers(module);
+  bind_pointwise(module);
 }

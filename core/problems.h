@@ -1,69 +1,141 @@
-// Problem descriptors: plain data that the core has validated, so a back end need not.
+// Problem descriptors: plain data that the core has validated, so a back end need not. A null
+// pointer stands for an operand that was left out.
 #pragma once
 
 #include <cstdint>
 
-#include "core/dtype.h"
+#include "core/arrays.h"
 
 namespace genai_ops {
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
-// Rows of adjacent elements. No alignment is promised, not even the element's own.
-struct Matrix {
-  uint8_t* data;
-  int64_t row_bytes;  // From one row to the next. Rows of an input may overlap.
+// How a largest magnitude gives a scale, where a = max(min(amax, cap), amax_floor).
+struct Recipe {
+  // False: scale = a / largest, and q = x / scale.
+  // True: r = largest / a, q = x * r, and scale = 1 / r.
+  bool multiplies;
+  float amax_floor;
 };
 
-// A packed FP8 weight is [ceil(N / kPackRows), ceil(K / kPackDepth), kPackRows, kPackDepth],
-// padded with zeros: the rows that a kernel reads together are one aligned stream. Programs
-// saved by torch.export hold this layout, so a different one needs a different op.
-inline constexpr int64_t kPackRows = 4;
-inline constexpr int64_t kPackDepth = 64;
+inline constexpr Recipe kDividingRecipe{false, 1.0f / 512};
+inline constexpr Recipe kMultiplyingRecipe{true, 1e-12f};
 
-// y[m, n] = (x[m, k] . w[n, k]^T) * x_scale[m] * w_scale[n] + bias[n]
+// ---- GEMM
+
+enum class WeightLayout : int32_t {
+  plain,
+  // [ceil(N / kPackRows), ceil(K / kPackDepth), kPackRows, kPackDepth], padded with zeros: the rows
+  // that a kernel reads together are one aligned stream. Programs saved by torch.export hold this
+  // layout, so a different one needs a different op.
+  packed,
+  // CK's [N / kShuffleSide, K / kShuffleSide, kShuffleSide, kShuffleSide], where N is a multiple
+  // of kShuffleSide and K of kShuffleDepth.
+  preshuffled,
+};
+
+inline constexpr int64_t kPackRows = 4, kPackDepth = 64;
+inline constexpr int64_t kShuffleSide = 16, kShuffleDepth = 64;
+inline constexpr int64_t kGroupwiseSide = 128;
+
+// y[m, n] = sum over k of (x[m, k] * its scale) * (w[n, k] * its scale), plus bias[n].
 struct GemmGroup {
   int64_t m, n, k;
-  Matrix x, w, y;
-  const uint8_t* x_scale;  // fp32; null means ones.
-  const uint8_t* w_scale;  // fp32; null means ones.
-  const uint8_t* bias;     // Null means zeros.
+  Matrix x, w, y;  // w.row_bytes is unused unless w is plain.
+  Scales x_scale, w_scale;
+  const uint8_t* bias;
+};
+
+// The elements that share a scale.
+struct ScaleBlocks {
+  int64_t x_rows = 1, w_rows = 1;
+  int64_t depth = 0;  // A multiple of kPackDepth, or 0 for all of K.
+};
+
+// Which size of the whole is shared out among the groups.
+enum class Cut : int32_t {
+  none,
+  // Scales of x that vary along K are then one [blocks of K, group's rows] array for each group.
+  rows,
+  columns,
+  depth,
+  padded_rows,  // Each group has all the rows, and uses the first few.
+};
+
+// Makes many groups of one. The sizes stay on the device, so that no call has to wait for it.
+struct Split {
+  int64_t count;
+  Cut cut;
+  Counts sizes;
+  bool cumulative;  // `sizes` holds where each group ends.
+  bool zero_rest;   // Rows of y that no group uses become zeros; otherwise they are not touched.
+  // Bytes from one group to the next, besides what the cut moves.
+  int64_t x_step, w_step, y_step, x_scale_step, w_scale_step, bias_step;
 };
 
 // Every GEMM op lowers to a list of groups that share their types.
 struct GemmProblem {
-  Dtype x_dtype, w_dtype, y_dtype, bias_dtype;
-  bool w_packed;    // Then w.row_bytes is unused.
-  bool quantize_x;  // Quantize each row of x to w_dtype first, with kDefaultAmaxFloor.
-  bool fast_accum;  // Allows a GPU's reduced-precision accumulation.
+  Dtype x_dtype, w_dtype, y_dtype, bias_dtype;  // int8 operands are summed in int32.
+  WeightLayout w_layout = WeightLayout::plain;
+  ScaleBlocks blocks;
+  float scale = 1;  // Multiplies every sum. It is 1 wherever the groups have scales.
+  // Quantize x to w_dtype first, with a scale for each block, instead of reading x_scale.
+  const Recipe* quantize_x = nullptr;
+  bool fast_accum = true;  // Allows a GPU's reduced-precision accumulation.
   const GemmGroup* groups;
   int64_t group_count;
+  const Split* split = nullptr;  // Applies to the one group.
 };
 
-inline constexpr float kDefaultAmaxFloor = 1.0f / 512;
+// ---- Quantize and pointwise
 
-// For each row: scale = max(min(amax, *amax_cap), amax_floor) / largest, and q = x / scale.
+// What shares a scale.
+enum class Granularity : int32_t { row, block, column, tensor };
+
 struct QuantizeProblem {
+  Granularity granularity;
   int64_t rows, columns;
-  int64_t q_columns;  // At least `columns`; the rest is filled with zeros.
   Dtype x_dtype, q_dtype;
   Matrix x, q;
-  float* scale;
-  float amax_floor;
-  const uint8_t* amax_cap;  // One fp32, or null.
-  // One int64 for every `rows_per_matrix` rows, or null. Rows from there on count as zeros.
-  const uint8_t* valid_rows;
-  int64_t rows_per_matrix;
-  const int64_t* seed;  // Asks for stochastic rounding; null rounds to nearest even.
+  Scales scale;
+  Recipe recipe;
+  const uint8_t* amax_cap;  // One fp32.
+  const int64_t* seed;      // Asks for stochastic rounding, by row or by tensor.
+
+  struct ByRow {
+    int64_t q_columns;  // At least `columns`; the rest is filled with zeros.
+    // One for every `rows_per_matrix` rows. Rows from there on count as zeros, and are not read.
+    Counts valid_rows;
+    int64_t rows_per_matrix;
+    Matrix up;  // Quantize silu(x) * up.
+  } by_row;
+
+  struct ByBlock {
+    int64_t rows, columns;
+    bool grouped;  // Puts the scales in the order of Cut::rows. Rows left over form one more group.
+    Counts group_sizes;
+    int64_t group_count;
+  } by_block;
+
+  struct ByTensor {
+    bool finds_scale, encodes;  // Either half may be left out.
+    Counts batch;               // Only the first batch[0] * rows_per_entry rows set the scale.
+    int64_t rows_per_entry;
+  } by_tensor;
 };
 
-// y = bf16(q * scale), with one scale a row.
+// y = bf16(q * its block's scale)
 struct DequantizeProblem {
-  int64_t rows, columns;
+  int64_t rows, columns, block_rows, block_columns;
   Dtype q_dtype;
   Matrix q, y;
-  const uint8_t* scale;
+  Scales scale;
+};
+
+// y = silu(x) * up, with the arithmetic of genai_ops.reference.
+struct SiluMulProblem {
+  int64_t rows, columns;
+  Dtype dtype;
+  Matrix x, up, y;
+  Counts valid_rows;  // One value. Rows from there on become zeros, and are not read.
 };
 
 }  // namespace genai_ops

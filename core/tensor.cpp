@@ -7,9 +7,9 @@
 namespace genai_ops {
 namespace {
 
-constexpr const char* kDtypeNames[] = {"float8_e4m3fn",   "float8_e4m3fnuz", "float8_e5m2",
-                                       "float8_e5m2fnuz", "bfloat16",        "float16",
-                                       "float32",         "int32",           "int64"};
+constexpr const char* kDtypeNames[] = {
+    "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "bfloat16",
+    "float16",       "float32",         "int8",        "int32",           "int64"};
 static_assert(std::size(kDtypeNames) == size_t(Dtype::other));
 
 // Looked up once, and never released: the interpreter may be gone when static objects die.
@@ -37,6 +37,14 @@ Shape to_shape(const nb::object& tuple) {
     shape[i] = nb::cast<int64_t>(nb::handle(PyTuple_GET_ITEM(tuple.ptr(), i)));
   }
   return shape;
+}
+
+nb::object to_tuple(const Shape& shape) {
+  nb::object sizes = checked(PyTuple_New(shape.size()));
+  for (size_t i = 0; i < shape.size(); ++i) {
+    PyTuple_SET_ITEM(sizes.ptr(), i, nb::int_(shape[i]).release().ptr());
+  }
+  return sizes;
 }
 
 }  // namespace
@@ -77,6 +85,8 @@ std::string to_text(const Shape& shape) {
   return "[" + text + "]";
 }
 
+std::string to_text(double value) { return nb::repr(nb::float_(value)).c_str(); }
+
 std::string to_text(Dtype dtype) { return std::string("torch.") + kDtypeNames[size_t(dtype)]; }
 
 Tensor::Tensor(nb::object object, const char* name)
@@ -110,14 +120,17 @@ Matrix Tensor::matrix(int64_t first_dim) {
   return *as_matrix(first_dim);
 }
 
-uint8_t* Tensor::flat() {
+bool Tensor::is_contiguous() const {
+  if (count() == 0) return true;
   int64_t expected = 1;
   for (int64_t dim = dims() - 1; dim >= 0; expected *= shape_[dim--]) {
-    if (shape_[dim] > 1 && strides_[dim] != expected) {
-      make_contiguous();
-      break;
-    }
+    if (shape_[dim] > 1 && strides_[dim] != expected) return false;
   }
+  return true;
+}
+
+uint8_t* Tensor::flat() {
+  if (!is_contiguous()) make_contiguous();
   return data_;
 }
 
@@ -151,10 +164,7 @@ bool Tensor::overlaps_itself() const {
 }
 
 Tensor Tensor::new_empty(const Shape& shape, Dtype dtype, const char* name) const {
-  const nb::object sizes = checked(PyTuple_New(shape.size()));
-  for (size_t i = 0; i < shape.size(); ++i) {
-    PyTuple_SET_ITEM(sizes.ptr(), i, nb::int_(shape[i]).release().ptr());
-  }
+  const nb::object sizes = to_tuple(shape);
   PyObject* arguments[] = {object_.ptr(), sizes.ptr(), torch.dtypes[size_t(dtype)].ptr()};
   Tensor result;
   result.object_ = checked(
@@ -169,6 +179,10 @@ Tensor Tensor::new_empty(const Shape& shape, Dtype dtype, const char* name) cons
     result.strides_[dim - 1] = result.strides_[dim] * shape[dim];
   }
   return result;
+}
+
+Tensor Tensor::reshaped(const Shape& shape) const {
+  return Tensor(object_.attr("reshape")(to_tuple(shape)), name_);
 }
 
 Tensor Tensor::converted(Dtype dtype) const {

@@ -18,6 +18,7 @@ using Shape = std::vector<int64_t>;
 
 std::string to_text(const Shape& shape);
 std::string to_text(Dtype dtype);
+std::string to_text(double value);
 
 // Must run once before anything else here.
 void import_torch();
@@ -52,11 +53,13 @@ class Tensor {
   // All elements, adjacent. Copies in the same way.
   uint8_t* flat();
 
+  bool is_contiguous() const;
   bool may_overlap(const Tensor& other) const;
   bool overlaps_itself() const;
 
   // On the same device.
   Tensor new_empty(const Shape& shape, Dtype dtype, const char* name) const;
+  Tensor reshaped(const Shape& shape) const;
   Tensor converted(Dtype dtype) const;
 
  private:

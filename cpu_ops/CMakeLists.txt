@@ -1,7 +1,7 @@
 add_library(cpu_ops SHARED
   backend.cpp memory.cpp isa/detect.cpp
-  gemm/gemm.cpp gemm/select.cpp gemm/workspace.cpp
-  quantize/rowwise.cpp)
+  gemm/gemm.cpp gemm/groups.cpp gemm/select.cpp gemm/widen_x.cpp gemm/workspace.cpp
+  quantize/pointwise.cpp quantize/quantize.cpp quantize/whole.cpp)
 set_target_properties(cpu_ops PROPERTIES SUFFIX .so)
 target_link_libraries(cpu_ops PRIVATE genai_ops_options)
 
@@ -15,12 +15,13 @@ endif()
 # Only an instruction set's own kernels.cpp gets its flags; the rest must run on any CPU.
 set(avx2_flags -mavx2 -mfma -mf16c)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-set(avx512bf16_flags ${avx512_flags} -mavx512bf16 -mavx512vbmi)
-set(amx_flags ${avx512bf16_flags} -mamx-tile -mamx-bf16)
+set(avx512vnni_flags ${avx512_flags} -mavx512vnni)
+set(avx512bf16_flags ${avx512vnni_flags} -mavx512bf16 -mavx512vbmi)
+set(amx_flags ${avx512bf16_flags} -mamx-tile -mamx-bf16 -mamx-int8)
 
 set(instruction_sets generic)
 if(GENAI_OPS_SIMDE OR CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  list(APPEND instruction_sets avx2 avx512 avx512bf16 amx)
+  list(APPEND instruction_sets avx2 avx512 avx512vnni avx512bf16 amx)
 endif()
 if(GENAI_OPS_SIMDE)
   target_compile_definitions(cpu_ops PRIVATE GENAI_OPS_EMULATE)

@@ -39,12 +39,14 @@ const char* genai_ops_open(int32_t abi, const char* limit, Backend* backend) {
   if (abi != kBackendAbi) return "the library is from another build of genai_ops; reinstall";
   return error_of([&] {
     const cpu::InstructionSet& set = cpu::best_instruction_set(limit);
-    *backend = {.target = set.kernels,
+    *backend = {.target = &set.kernels,
                 .target_name = set.name,
+                .variant = set.variant,
                 .threaded = cpu::kThreaded,
                 .gemm = entry<cpu::gemm>,
                 .quantize = entry<cpu::quantize>,
-                .dequantize = entry<cpu::dequantize>};
+                .dequantize = entry<cpu::dequantize>,
+                .silu_mul = entry<cpu::silu_mul>};
   });
 }
 

@@ -1,18 +1,9 @@
-// Scratch space, and other dealings with raw memory.
+// Scratch space.
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 
 namespace genai_ops::cpu {
-
-// Element `index` of an array that need not be aligned.
-template <class T>
-T read(const uint8_t* array, int64_t index = 0) {
-  T value;
-  std::memcpy(&value, array + index * int64_t{sizeof(T)}, sizeof(T));
-  return value;
-}
 
 // Cache-line-aligned space for one call. The calling thread keeps it for its next call, which saves
 // the page faults, unless it is unusually large. Throws std::bad_alloc.

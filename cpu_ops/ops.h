@@ -9,5 +9,6 @@ namespace genai_ops::cpu {
 void gemm(const Kernels& kernels, const GemmProblem& problem, int threads);
 void quantize(const Kernels& kernels, const QuantizeProblem& problem, int threads);
 void dequantize(const Kernels& kernels, const DequantizeProblem& problem, int threads);
+void silu_mul(const Kernels& kernels, const SiluMulProblem& problem, int threads);
 
 }  // namespace genai_ops::cpu

@@ -1,6 +1,7 @@
-"""Runs each test that takes `backend` on every instruction set, native or emulated."""
+"""Runs each test that takes `backend` on every back end and instruction set, native or emulated."""
 
 import ctypes
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import HealthCheck, settings
 import genai_ops
 from genai_ops import _core
 from genai_ops._backends import LIBRARIES, Library
-from support import INSTRUCTION_SETS, ROOT
+from support import ROOT, VARIANTS
 
 settings.register_profile(
     "seeded",
@@ -37,23 +38,27 @@ def pytest_configure(config):
         for library in (native, emulated, Path(_core.__file__)):
             if not hasattr(ctypes.CDLL(str(library)), "__asan_init"):
                 raise pytest.UsageError(f"{library} was built without the sanitizers")
-    for isa in INSTRUCTION_SETS:
-        candidate = Library(native, "cpu", isa)
-        if candidate.loaded.target_name == isa:
-            LIBRARIES[f"cpu-{isa}"] = candidate
-        # Emulating what this CPU has as well keeps the emulation itself checked against hardware.
-        if isa != "generic":
-            LIBRARIES[f"cpu-{isa}-emulated"] = Library(emulated, "cpu", isa)
-            assert LIBRARIES[f"cpu-{isa}-emulated"].loaded.target_name == isa
+    for variant in VARIANTS:
+        name, library = f"cpu-{variant}", Library(native, "cpu", variant)
+        if library.loaded.variant != variant:
+            name, library = f"{name}-emulated", Library(emulated, "cpu", variant)
+        assert library.loaded.variant == variant
+        LIBRARIES[name] = library
 
 
 def tested_backends():
-    return [name for name in LIBRARIES if name != "cpu"]
+    return [name for name in genai_ops.backends() if name != "cpu"]
 
 
 def pytest_generate_tests(metafunc):
-    if "backend" in metafunc.fixturenames:
-        metafunc.parametrize("backend", tested_backends(), indirect=True)
+    if "backend" not in metafunc.fixturenames:
+        return
+    names = tested_backends()
+    if metafunc.definition.get_closest_marker("best_cpu_only"):
+        names = [name for name in genai_ops.backends() if not name.startswith("cpu-")]
+    if metafunc.definition.get_closest_marker("host_memory"):
+        names = [name for name in names if LIBRARIES[name].device_type == "cpu"]
+    metafunc.parametrize("backend", names, indirect=True)
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -62,7 +67,10 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture
 def backend(request):
-    with genai_ops.use_backend(request.param):
+    """The tensors that the test makes are on the back end's device."""
+    device = LIBRARIES[request.param].device_type
+    placing = nullcontext() if device == "cpu" else torch.device(device)
+    with genai_ops.use_backend(request.param), placing:
         yield request.param
 
 

@@ -10,10 +10,13 @@ from pathlib import Path
 
 import torch
 
+import genai_ops
 from genai_ops.reference.gemm import scaled_product
 
 ROOT = Path(__file__).parent.parent
 INSTRUCTION_SETS = ("generic", "avx2", "avx512", "avx512bf16", "amx")
+VARIANTS = ("generic", "avx2-base", "avx2-zen", "avx512-base", "avx512-vnni", "avx512bf16", "amx")
+BF16 = torch.bfloat16
 E4M3 = torch.float8_e4m3fn
 FP8 = (E4M3, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -45,6 +48,15 @@ def scales(*shape):
     return torch.rand(shape) + 0.5
 
 
+def powers_of_two(*shape):
+    """Scales under which sums of `integers` stay exact, wherever in the sum they are applied."""
+    return 2.0 ** torch.randint(-2, 3, shape)
+
+
+def ceil_div(a, b):
+    return -(-a // b)
+
+
 def rowwise_operands(m, n, k, x_dtype=E4M3, w_dtype=E4M3):
     return integers(m, k, dtype=x_dtype), integers(n, k, dtype=w_dtype), scales(m), scales(n)
 
@@ -55,10 +67,31 @@ def all_codes(dtype):
 
 def assert_same(actual, expected):
     """The same dtype, shape and values. FP8 is compared byte for byte."""
+    if isinstance(expected, list | tuple):
+        assert type(actual) is type(expected)
+        for ours, theirs in zip(actual, expected, strict=True):
+            assert_same(ours, theirs)
+        return
     assert actual.dtype == expected.dtype
     if actual.dtype in FP8:
         actual, expected = actual.view(torch.uint8), expected.view(torch.uint8)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def check_op(op, *args, stored=("contiguous",), **options):
+    """The op gives the reference's result, with its tensors laid out as `stored` says in turn."""
+    layouts = itertools.cycle(stored)
+
+    def placed(value):
+        if isinstance(value, list):
+            return [placed(item) for item in value]
+        return laid_out(value, next(layouts)) if torch.is_tensor(value) else value
+
+    torch.manual_seed(1)
+    actual = getattr(genai_ops, op)(*map(placed, args), **options)
+    torch.manual_seed(1)
+    assert_same(actual, getattr(genai_ops.reference, op)(*args, **options))
+    return actual
 
 
 def assert_within_rounding(y, x, w, x_scale=None, w_scale=None, bias=None):
@@ -74,6 +107,8 @@ def assert_within_rounding(y, x, w, x_scale=None, w_scale=None, bias=None):
 
 def guarded(tensor, at_end=True):
     """A copy with an unreadable page straight after its last byte, or before its first."""
+    if not tensor.is_cpu or tensor.numel() == 0:
+        return tensor
     page = mmap.PAGESIZE
     size = -(-tensor.nbytes // page) * page
     memory = mmap.mmap(-1, size + 2 * page)
@@ -92,17 +127,20 @@ def _copy_into(memory, offset, tensor):
 
 
 def laid_out(tensor, layout):
-    """The same values, stored another way. Any gaps hold NaN."""
+    """The same values, stored another way. Any gaps hold NaN, or 99."""
     if layout == "contiguous" or tensor.numel() == 0 or tensor.dim() == 0:
         return tensor
     if layout == "guarded":
         return guarded(tensor)
+    if layout == "misaligned" and not tensor.is_cpu:
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
     if layout == "misaligned":
         return _copy_into(bytearray(tensor.nbytes + 1), 1, tensor)
     if layout == "transposed":
         return tensor.transpose(0, -1).contiguous().transpose(0, -1)
     k = tensor.shape[-1]
-    wide = torch.full((*tensor.shape[:-1], 2 * k + 3), torch.nan).to(tensor.dtype)
+    gap = torch.nan if tensor.is_floating_point() else 99
+    wide = torch.full((*tensor.shape[:-1], 2 * k + 3), gap).to(tensor.dtype)
     view = wide[..., 1 : k + 1] if layout == "padded rows" else wide[..., : 2 * k : 2]
     return view.copy_(tensor)
 

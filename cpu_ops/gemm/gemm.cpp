@@ -1,31 +1,15 @@
 // The one GEMM loop nest. In each pass the team widens some rows of x, then shares out tasks that
 // multiply them by rows of w. Weights are widened a strip at a time, or in registers.
-#include <algorithm>
 #include <cstring>
+#include <utility>
 
-#include "cpu_ops/gemm/select.h"
-#include "cpu_ops/gemm/workspace.h"
+#include "cpu_ops/gemm/context.h"
+#include "cpu_ops/gemm/groups.h"
 #include "cpu_ops/ops.h"
 #include "cpu_ops/parallel.h"
-#include "cpu_ops/quantize/scale.h"
 
 namespace genai_ops::cpu {
 namespace {
-
-Rows plain_rows(const uint8_t* data, int64_t row_bytes, Dtype dtype) {
-  return {data, kPackRows * row_bytes, row_bytes, kStep * size_of(dtype)};
-}
-
-Rows packed_rows(const uint8_t* data, int64_t k) {
-  return {data, kPackRows * round_up(k, kPackDepth), kPackDepth, kPackRows * kPackDepth};
-}
-
-// The part of a strip that starts at element `k`, a multiple of kStep, and is at most `depth` deep.
-Strip slice(Strip strip, int64_t k, int64_t depth) {
-  strip.rows.data += k / kStep * strip.rows.step_bytes;
-  strip.depth = std::min(depth, strip.depth - k);
-  return strip;
-}
 
 // The block that holds a unit or a task of a pass.
 const Block& find_block(const Pass& pass, int64_t Block::* first, int64_t index) {
@@ -33,234 +17,246 @@ const Block& find_block(const Pass& pass, int64_t Block::* first, int64_t index)
   return std::upper_bound(pass.blocks.begin(), pass.blocks.end(), index, starts_later)[-1];
 }
 
-// One thread's part of a call.
-class GemmWorker {
+// Multiplies the widened rows of a block by a range of the rows of w, and writes that part of y.
+class Task {
  public:
-  GemmWorker(const Kernels& kernels, const GemmProblem& problem, const Buffers& buffers)
-      : kernels_(kernels),
-        blocking_(kernels.blocking),
-        problem_(problem),
-        buffers_(buffers),
-        x_dtype_(problem.quantize_x ? problem.w_dtype : problem.x_dtype),
-        strip_depth_(blocking_.strip_words * blocking_.elements_per_word) {}
-
-  ~GemmWorker() {
-    if (began_tiles_) kernels_.end_tiles();
+  Task(const Context& context, const Block& block, int64_t index)
+      : context_(context),
+        kernels_(context.kernels),
+        problem_(context.problem),
+        buffers_(context.buffers),
+        block_(block),
+        group_(*block.group),
+        columns_(padded_columns(block, kernels_.blocking)),
+        w_{plain_rows(group_.w.data, group_.w.row_bytes, problem_.w_dtype),
+           index * block.task_columns,
+           std::min(block.task_columns, group_.n - index * block.task_columns), group_.k} {
+    if (problem_.w_layout == WeightLayout::packed) {
+      w_.depth = round_up(group_.k, kPackDepth);
+      w_.rows = {group_.w.data, kPackRows * w_.depth, kPackDepth, kPackRows * kPackDepth};
+    } else if (is_shuffled()) {
+      w_.rows = {group_.w.data, 0, 0, kShuffleSide * kStep};  // Only `unshuffled` can find a row.
+    }
   }
 
-  // Dot kernels read x as [row][word]. Tile kernels read [slice of K][panel][word][lane].
-  void widen_x(const Block& block, int64_t unit) const {
-    const Strip x = scaled_rows(block, unit * block.unit_rows);
-    Word* const out = buffers_.x + block.first_word;
-    if (!block.tiled) return kernels_.widen[x_dtype_](x, out + unit * block.row_words, 0);
-
-    const int64_t lanes = blocking_.lanes, stride = blocking_.strip_stride();
-    std::fill(buffers_.strip + x.count * stride, buffers_.strip + lanes * stride, 0);
-    for (int64_t k = 0; k < x.depth; k += strip_depth_) {
-      const Strip part = slice(x, k, strip_depth_);
-      const int64_t words = words_in(part.depth);
-      kernels_.widen[x_dtype_](part, buffers_.strip, stride);
-      Word* const panel = out + words_in(k) * block.padded_rows() + unit * words * lanes;
-      for (int64_t word = 0; word < words; word += lanes) {
-        kernels_.transpose(buffers_.strip + word, stride, panel + word * lanes, lanes);
+  void run() {
+    if (group_.k == 0 && !group_.bias) {
+      for (int64_t row = 0; row < block_.rows; ++row) {
+        std::memset(y_row(row), 0, w_.count * size_of(problem_.y_dtype));
       }
+      return;
     }
-  }
-
-  void run_task(const Block& block, int64_t task) {
-    const GemmGroup& group = *block.group;
-    const int64_t first = task * block.task_columns;
-    Strip w{plain_rows(group.w.data, group.w.row_bytes, problem_.w_dtype), first,
-            std::min(block.task_columns, group.n - first), group.k};
-    if (problem_.w_packed) {
-      w.rows = packed_rows(group.w.data, group.k);
-      w.depth = round_up(group.k, kPackDepth);
-    }
-    load_columns(block, w);
-    if (block.tiled) {
-      multiply_tiles(block, w);
-      finish_tiles(block, w);
+    load_columns();
+    if (block_.tiled) {
+      multiply_tiles();
+      finish_tiles();
     } else {
-      multiply_dots(block, w);
-      for (int64_t row = 0; row < block.rows; ++row) {
-        finish_row(block, w, row, buffers_.sums + row * padded_columns(block, blocking_));
-      }
+      multiply_dots();
+      for (int64_t row = 0; row < block_.rows; ++row)
+        finish_row(row, buffers_.sums + row * columns_);
     }
   }
 
  private:
-  int64_t words_in(int64_t depth) const {
-    return round_up(depth, kStep) / blocking_.elements_per_word;
+  bool is_shuffled() const { return problem_.w_layout == WeightLayout::preshuffled; }
+
+  uint8_t* y_row(int64_t row) const {
+    return group_.y.row(block_.first_row + row) + w_.first * size_of(problem_.y_dtype);
   }
 
-  // One unit's rows of x, quantized if the problem asks for that. Records their scales.
-  Strip scaled_rows(const Block& block, int64_t first) const {
-    const GemmGroup& group = *block.group;
-    const int64_t row = block.first_row + first;
-    const int64_t count = std::min(block.unit_rows, block.rows - first);
-    const Rows x = plain_rows(group.x.data, group.x.row_bytes, problem_.x_dtype);
-    float* const scales = buffers_.x_scales + block.first_scale + first;
-    if (!problem_.quantize_x) {
-      for (int64_t i = 0; i < count; ++i) {
-        scales[i] = group.x_scale ? read<float>(group.x_scale, row + i) : 1.0f;
+  // The scales and bias of the task's columns, padded to whole vectors.
+  void load_columns() {
+    std::fill_n(buffers_.w_scales, columns_, 1.0f);
+    std::fill_n(buffers_.bias, columns_, 0.0f);
+    if (group_.bias) {
+      kernels_.to_float[problem_.bias_dtype](group_.bias + w_.first * size_of(problem_.bias_dtype),
+                                             buffers_.bias, w_.count);
+    }
+    if (!group_.w_scale.data) return;
+    const bool varies = context_.scales_vary_along_k(block_);
+    const int64_t height = problem_.blocks.w_rows;
+    const uint8_t* scale = group_.w_scale.at(w_.first / height);
+    for (int64_t i = 0, next = height - w_.first % height; i < columns_; ++i) {
+      if (i == next && i < w_.count) scale += group_.w_scale.row_bytes, next += height;
+      if (varies) {
+        buffers_.w_scale_rows[i] = scale;
+      } else {
+        buffers_.w_scales[i] = read<float>(scale);
       }
-      return {x, row, count, group.k};
-    }
-    for (int64_t i = 0; i < count; ++i) {
-      const float amax = kernels_.amax[problem_.x_dtype](x.row(row + i), group.k);
-      scales[i] = row_scale(amax, kDefaultAmaxFloor, kNoCap, x_dtype_);
-      kernels_.encode[problem_.x_dtype][x_dtype_]({.x = x.row(row + i),
-                                                   .q = buffers_.codes + i * group.k,
-                                                   .count = group.k,
-                                                   .scale = scales[i],
-                                                   .amax = amax,
-                                                   .next_x = x.row(row + i + 1),
-                                                   .key = 0});
-    }
-    return {plain_rows(buffers_.codes, group.k, x_dtype_), 0, count, group.k};
-  }
-
-  // The scales and bias of a task's columns, as fp32 and padded to whole vectors.
-  void load_columns(const Block& block, const Strip& w) const {
-    const GemmGroup& group = *block.group;
-    std::fill_n(buffers_.w_scales, padded_columns(block, blocking_), 1.0f);
-    std::fill_n(buffers_.bias, padded_columns(block, blocking_), 0.0f);
-    if (group.w_scale) {
-      std::memcpy(buffers_.w_scales, group.w_scale + w.first * sizeof(float),
-                  w.count * sizeof(float));
-    }
-    if (group.bias) {
-      kernels_.to_float[problem_.bias_dtype](group.bias + w.first * size_of(problem_.bias_dtype),
-                                             buffers_.bias, w.count);
     }
   }
 
-  void multiply_dots(const Block& block, const Strip& w) const {
-    const int64_t stride = padded_columns(block, blocking_);
-    const int64_t at_once = ceil_div(block.rows, ceil_div(block.rows, blocking_.dot_rows));
+  DepthScales depth_scales(int64_t row, int64_t column) const {
+    if (!context_.scales_vary_along_k(block_)) return {};
+    return {buffers_.x_scales + block_.first_scale + row, block_.padded_rows(),
+            buffers_.w_scale_rows + column, group_.w_scale.depth_bytes};
+  }
+
+  // A strip that kernels can read: the same one, or a plain copy of a preshuffled one.
+  Strip unshuffled(const Strip& strip) const {
+    if (!is_shuffled()) return strip;
+    const int64_t band_bytes = kShuffleSide * group_.k, depth = strip.depth;
+    for (int64_t i = 0; i < strip.count; ++i) {
+      const int64_t row = strip.first + i;
+      const uint8_t* from =
+          strip.rows.data + row / kShuffleSide * band_bytes + row % kShuffleSide * kShuffleSide;
+      uint8_t* const to = buffers_.unshuffled + i * depth;
+      for (int64_t k = 0; k < depth; k += kShuffleSide) {
+        __builtin_prefetch(from + k * kShuffleSide + band_bytes, 0, 2);
+        std::memcpy(to + k, from + k * kShuffleSide, kShuffleSide);
+      }
+    }
+    return {plain_rows(buffers_.unshuffled, depth, problem_.w_dtype), 0, strip.count, depth};
+  }
+
+  void multiply_dots() const {
+    const int64_t rows = block_.rows;
+    const int64_t at_once = ceil_div(rows, ceil_div(rows, kernels_.blocking.dot_rows));
     // Rows that do not fit the registers take a second turn, while the weights are still in cache.
-    const int64_t width = at_once == block.rows ? w.count : kDotColumns;
-    std::fill_n(buffers_.sums, block.rows * stride, 0.0f);
-    for (int64_t column = 0; column < w.count; column += width) {
-      for (int64_t row = 0; row < block.rows; row += at_once) {
-        kernels_.dot[std::min(at_once, block.rows - row) - 1][problem_.w_dtype](
-            {.x = buffers_.x + block.first_word + row * block.row_words,
-             .x_stride = block.row_words,
-             .w = {w.rows, w.first + column, std::min(width, w.count - column), w.depth},
-             .sums = buffers_.sums + row * stride + column,
-             .sums_stride = stride});
+    const int64_t width = is_shuffled() ? kShuffleSide : at_once == rows ? w_.count : kDotColumns;
+    std::fill_n(buffers_.sums, rows * columns_, 0.0f);
+    for (int64_t column = 0; column < w_.count; column += width) {
+      const Strip w =
+          unshuffled({w_.rows, w_.first + column, std::min(width, w_.count - column), w_.depth});
+      for (int64_t row = 0; row < rows; row += at_once) {
+        kernels_.dot[std::min(at_once, rows - row) - 1][problem_.w_dtype](
+            {.x = buffers_.x + block_.first_word + row * block_.row_words,
+             .x_stride = block_.row_words,
+             .w = w,
+             .sums = buffers_.sums + row * columns_ + column,
+             .sums_stride = columns_,
+             .scales = depth_scales(row, column),
+             .block_steps = problem_.blocks.depth / kStep});
       }
     }
   }
 
   // Leaves the sums as [panel][column][lane].
-  void multiply_tiles(const Block& block, const Strip& w) {
-    if (kernels_.begin_tiles && !began_tiles_) {
-      kernels_.begin_tiles();
-      began_tiles_ = true;
-    }
-    const int64_t lanes = blocking_.lanes, panels = block.units();
-    const int64_t strips = ceil_div(w.count, blocking_.strip_rows);
-    const int64_t stride = blocking_.strip_stride();
+  void multiply_tiles() const {
+    const Blocking& blocking = kernels_.blocking;
+    const int64_t lanes = blocking.lanes, panels = block_.units();
+    const int64_t strips = ceil_div(w_.count, blocking.strip_rows);
+    const int64_t stride = blocking.strip_stride(), strip_depth = context_.strip_depth();
+    const int64_t block_words =
+        context_.words_in(problem_.blocks.depth ? problem_.blocks.depth : w_.depth);
     TileArgs args{};
-    args.w = buffers_.strip;
-    args.sums_stride = padded_columns(block, blocking_) * lanes;
+    args.sums_stride = columns_ * lanes;
+    args.scales = depth_scales(0, 0);
     // Whatever no tile writes is read by the transposition, and must not be a slow subnormal.
-    const int64_t written = w.depth ? strips * blocking_.strip_rows * lanes : 0;
-    for (float* sums = buffers_.sums; sums < buffers_.sums + panels * args.sums_stride;
-         sums += args.sums_stride) {
+    const int64_t written = w_.depth ? strips * blocking.strip_rows * lanes : 0;
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      float* const sums = buffers_.sums + panel * args.sums_stride;
       std::fill(sums + written, sums + args.sums_stride, 0.0f);
     }
 
-    const Word* x_slice = buffers_.x + block.first_word;
-    Strip now = strip_of(block, w, 0, 0);
-    for (int64_t k = 0; k < w.depth; k += strip_depth_) {
-      const int64_t next_k = k + strip_depth_ < w.depth ? k + strip_depth_ : 0;
-      args.words = words_in(now.depth);
-      args.accumulate = k > 0;
-      const int64_t panel_words = args.words * lanes;
+    const DepthScales scales = args.scales;
+    const Word* x_slice = buffers_.x + block_.first_word;
+    Strip now = strip_of(0, 0);
+    for (int64_t k = 0; k < w_.depth; k += strip_depth) {
+      const int64_t next_k = k + strip_depth < w_.depth ? k + strip_depth : 0;
+      const int64_t words = context_.words_in(now.depth), first_word = context_.words_in(k);
+      const int64_t first_block = first_word / block_words;
+      args.x_stride = words * lanes;
       for (int64_t strip = 0; strip < strips; ++strip) {
-        kernels_.widen[problem_.w_dtype](now, buffers_.strip, stride);
+        kernels_.widen_w[problem_.w_dtype](unshuffled(now), buffers_.strip, stride);
         std::fill(buffers_.strip + now.count * stride,
-                  buffers_.strip + blocking_.strip_rows * stride, 0);
+                  buffers_.strip + blocking.strip_rows * stride, 0);
         // After a task's last strip comes the first of the next task.
-        now = strip + 1 < strips ? strip_of(block, w, strip + 1, k)
-                                 : strip_of(block, w, next_k ? 0 : strips, next_k);
-        args.next_w = now;
-        float* const sums = buffers_.sums + strip * blocking_.strip_rows * lanes;
+        now = strip + 1 < strips ? strip_of(strip + 1, k) : strip_of(next_k ? 0 : strips, next_k);
+        if (!is_shuffled()) args.next_w = now;
+        const int64_t column = strip * blocking.strip_rows;
         for (int64_t panel = 0; panel < panels; panel += kMaxTilePanels) {
-          args.x = x_slice + panel * panel_words;
-          args.sums = sums + panel * args.sums_stride;
-          kernels_.tile[std::min<int64_t>(kMaxTilePanels, panels - panel) - 1](args);
-          args.next_w.count = 0;
+          const auto tile = kernels_.tile[std::min<int64_t>(kMaxTilePanels, panels - panel) - 1];
+          args.sums = buffers_.sums + panel * args.sums_stride + column * lanes;
+          if (scales.x) args.scales.x = scales.x + panel * lanes, args.scales.w = scales.w + column;
+          args.block = first_block;
+          for (int64_t word = 0; word < words; word += args.words, ++args.block) {
+            args.words = std::min(words, (args.block + 1) * block_words - first_word) - word;
+            args.x = x_slice + panel * args.x_stride + word * lanes;
+            args.w = buffers_.strip + word;
+            args.accumulate = first_word + word > 0;
+            tile(args);
+          }
         }
       }
-      x_slice += panels * panel_words;
+      x_slice += panels * args.x_stride;
     }
   }
 
   // Empty past the last row of w.
-  Strip strip_of(const Block& block, Strip w, int64_t strip, int64_t k) const {
-    w.first += strip * blocking_.strip_rows;
-    w.count = std::clamp<int64_t>(block.group->n - w.first, 0, blocking_.strip_rows);
-    return slice(w, k, strip_depth_);
+  Strip strip_of(int64_t strip, int64_t k) const {
+    Strip w = w_;
+    w.first += strip * kernels_.blocking.strip_rows;
+    w.count = std::clamp<int64_t>(group_.n - w.first, 0, kernels_.blocking.strip_rows);
+    return slice(w, k, context_.strip_depth());
   }
 
-  void finish_tiles(const Block& block, const Strip& w) const {
-    const int64_t lanes = blocking_.lanes, columns = padded_columns(block, blocking_);
-    for (int64_t first = 0; first < block.rows; first += lanes) {
-      for (int64_t column = 0; column < w.count; column += lanes) {
-        kernels_.transpose(buffers_.sums + first * columns + column * lanes, lanes,
-                           buffers_.squares + column, columns);
+  void finish_tiles() const {
+    const int64_t lanes = kernels_.blocking.lanes;
+    for (int64_t first = 0; first < block_.rows; first += lanes) {
+      for (int64_t column = 0; column < w_.count; column += lanes) {
+        kernels_.transpose(buffers_.sums + first * columns_ + column * lanes, lanes,
+                           buffers_.squares + column, columns_);
       }
-      for (int64_t row = first; row < std::min(first + lanes, block.rows); ++row) {
-        finish_row(block, w, row, buffers_.squares + (row - first) * columns);
+      for (int64_t row = first; row < std::min(first + lanes, block_.rows); ++row) {
+        finish_row(row, buffers_.squares + (row - first) * columns_);
       }
     }
   }
 
-  void finish_row(const Block& block, const Strip& w, int64_t row, const float* sums) const {
-    const Matrix& y = block.group->y;
+  void finish_row(int64_t row, const float* sums) const {
+    const bool scaled_already = context_.scales_vary_along_k(block_);
+    const int64_t place = block_.first_scale + row;
     kernels_.finish[problem_.y_dtype](
         {.sums = sums,
          .w_scale = buffers_.w_scales,
          .bias = buffers_.bias,
-         .unit = kernels_.unit[x_dtype_] * kernels_.unit[problem_.w_dtype],
-         .x_scale = buffers_.x_scales[block.first_scale + row],
-         .y = y.data + (block.first_row + row) * y.row_bytes + w.first * size_of(problem_.y_dtype),
-         .count = w.count});
+         .unit = scaled_already ? 1 : context_.unit(),
+         .x_scale = scaled_already ? 1 : buffers_.x_scales[place],
+         .excess = kernels_.w_offset ? kernels_.w_offset * buffers_.x_sums[place] : 0,
+         .y = y_row(row),
+         .count = w_.count});
   }
 
-  const Kernels& kernels_;
-  const Blocking& blocking_;
+  const Context& context_;
+  const GemmKernels& kernels_;
   const GemmProblem& problem_;
-  const Buffers buffers_;
-  const Dtype x_dtype_;  // As it is multiplied.
-  const int64_t strip_depth_;
-  bool began_tiles_ = false;
+  const Buffers& buffers_;
+  const Block& block_;
+  const GemmGroup& group_;
+  const int64_t columns_;
+  Strip w_;
 };
 
 }  // namespace
 
-void gemm(const Kernels& kernels, const GemmProblem& problem, int threads) {
-  const Plan plan = select(problem, kernels.blocking, threads);
+void gemm(const Kernels& all_kernels, const GemmProblem& problem, int threads) {
+  const GemmKernels& kernels =
+      problem.w_dtype == Dtype::i8 ? all_kernels.integers : all_kernels.floats;
+  const std::vector<GemmGroup> groups = list_groups(problem);
+  const Plan plan = select(problem, groups, kernels.blocking, threads);
   const Workspace workspace(problem, plan, kernels.blocking);
   TaskQueue queue(plan.threads);
   run_team(plan.threads, [&](Worker thread) {
-    GemmWorker worker(kernels, problem, workspace.for_thread(thread.index));
+    const Context context{kernels, all_kernels.quantize, problem,
+                          workspace.for_thread(thread.index)};
+    bool began_tiles = false;
     for (const Pass& pass : plan.passes) {
       if (&pass != plan.passes.data()) thread.wait_for_team();
       if (thread.index == 0) queue.reset(pass.tasks);
       for (int64_t i = thread.share_begin(pass.units); i < thread.share_end(pass.units); ++i) {
         const Block& block = find_block(pass, &Block::first_unit, i);
-        worker.widen_x(block, i - block.first_unit);
+        widen_x(context, block, i - block.first_unit);
       }
       thread.wait_for_team();
       queue.drain(thread, [&](int64_t task) {
         const Block& block = find_block(pass, &Block::first_task, task);
-        worker.run_task(block, task - block.first_task);
+        if (block.tiled && kernels.begin_tiles && !std::exchange(began_tiles, true))
+          kernels.begin_tiles();
+        Task(context, block, task - block.first_task).run();
       });
     }
+    if (began_tiles) kernels.end_tiles();
   });
 }
 

@@ -1,7 +1,6 @@
 #include "cpu_ops/gemm/select.h"
 
 #include <algorithm>
-#include <span>
 
 #include "cpu_ops/parallel.h"
 
@@ -38,7 +37,7 @@ Block shape_block(const GemmGroup& group, const Blocking& blocking, int threads)
     block.rows = group.m;
     block.row_words += kCacheLine / sizeof(Word);  // Puts the rows in different cache sets.
     const int64_t widest = std::min<int64_t>(kDotTaskBytes / std::max(group.k, kStep), 256);
-    block.task_columns = even_part(group.n, widest, 16, threads);
+    block.task_columns = even_part(group.n, widest, kShuffleSide, threads);
   }
   return block;
 }
@@ -54,7 +53,7 @@ void append(Plan& plan, Block block) {
   block.first_unit = pass.units;
   block.first_task = pass.tasks;
   pass.words += words;
-  pass.scales += block.rows;
+  pass.scales += block.padded_rows() * block.depth_blocks;
   pass.units += block.units();
   pass.tasks += block.tasks();
   pass.blocks.push_back(block);
@@ -62,17 +61,18 @@ void append(Plan& plan, Block block) {
 
 }  // namespace
 
-Plan select(const GemmProblem& problem, const Blocking& blocking, int threads) {
-  const std::span groups(problem.groups, problem.group_count);
+Plan select(const GemmProblem& problem, std::span<const GemmGroup> groups, const Blocking& blocking,
+            int threads) {
   double work = 0;
   for (const GemmGroup& group : groups) {
     // Fetching a weight takes about as long as multiplying it by eight rows.
-    if (group.m > 0) work += double(group.n) * (group.k + kStep) * (1 + group.m / 8.0);
+    work += double(group.n) * (group.k + kStep) * (1 + group.m / 8.0);
   }
   Plan plan{threads_for(work, threads), {}};
   for (const GemmGroup& group : groups) {
-    if (group.m == 0 || group.n == 0) continue;
     Block block = shape_block(group, blocking, plan.threads);
+    block.depth_blocks =
+        problem.blocks.depth && group.k ? ceil_div(group.k, problem.blocks.depth) : 1;
     for (const int64_t rows = block.rows; block.first_row < group.m; block.first_row += rows) {
       block.rows = std::min(rows, group.m - block.first_row);
       append(plan, block);

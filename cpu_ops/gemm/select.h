@@ -2,9 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
-#include "cpu_ops/kernels.h"
+#include "cpu_ops/gemm/kernels.h"
 
 namespace genai_ops::cpu {
 
@@ -16,6 +17,7 @@ struct Block {
   int64_t unit_rows;  // Rows that are widened as a unit: a panel, or one row for dot kernels.
   int64_t row_words;  // The space for a widened row.
   int64_t task_columns;
+  int64_t depth_blocks;  // Scales in a row of x.
   // Places within the block's pass.
   int64_t first_word, first_scale, first_unit, first_task;
 
@@ -36,6 +38,7 @@ struct Plan {
 };
 
 // `threads` changes only who computes an element, never the order of its sum.
-Plan select(const GemmProblem& problem, const Blocking& blocking, int threads);
+Plan select(const GemmProblem& problem, std::span<const GemmGroup> groups, const Blocking& blocking,
+            int threads);
 
 }  // namespace genai_ops::cpu

@@ -30,6 +30,12 @@ Workspace::Sizes Workspace::measure(const GemmProblem& problem, const Plan& plan
       if (problem.quantize_x) {
         make_room(sizes.codes, block.unit_rows * ceil_div(block.group->k, sizeof(Word)));
       }
+      if (problem.w_layout == WeightLayout::preshuffled) {
+        const int64_t strip_bytes =
+            blocking.strip_rows * blocking.strip_words * blocking.elements_per_word;
+        make_room(sizes.unshuffled,
+                  (block.tiled ? strip_bytes : kShuffleSide * block.group->k) / sizeof(Word));
+      }
       if (block.tiled) {
         const int64_t rows = std::max(blocking.strip_rows, blocking.lanes);
         make_room(sizes.strip, rows * blocking.strip_stride());
@@ -49,11 +55,14 @@ Buffers Workspace::for_thread(int index) const {
   uint8_t* own = shared + sizes_.shared() + index * sizes_.per_thread();
   return {.x = take<Word>(shared, sizes_.x),
           .x_scales = take<float>(shared, sizes_.x_scales),
+          .x_sums = take<uint32_t>(shared, sizes_.x_scales),
           .codes = take<uint8_t>(own, sizes_.codes),
+          .unshuffled = take<uint8_t>(own, sizes_.unshuffled),
           .strip = take<Word>(own, sizes_.strip),
           .sums = take<float>(own, sizes_.sums),
           .squares = take<float>(own, sizes_.squares),
           .w_scales = take<float>(own, sizes_.columns),
+          .w_scale_rows = take<const uint8_t*>(own, 2 * sizes_.columns),
           .bias = take<float>(own, sizes_.columns)};
 }
 

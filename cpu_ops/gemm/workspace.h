@@ -12,13 +12,16 @@ namespace genai_ops::cpu {
 struct Buffers {
   // Shared by the team.
   Word* x;
-  float* x_scales;
+  float* x_scales;   // For each block, [block of K][row].
+  uint32_t* x_sums;  // Of each row, where widened weights have an offset.
   // This thread's own.
-  uint8_t* codes;  // Quantized rows of x, on their way to being widened.
-  Word* strip;     // Widened rows of w, or of x on their way to being transposed.
+  uint8_t* codes;       // Quantized rows of x, on their way to being widened.
+  uint8_t* unshuffled;  // Rows of a preshuffled w, in plain order.
+  Word* strip;          // Widened rows of w, or of x on their way to being transposed.
   float* sums;
   float* squares;  // Sums, transposed back to rows.
   float* w_scales;
+  const uint8_t** w_scale_rows;  // Each column's first scale, where they vary along K.
   float* bias;
 };
 
@@ -31,10 +34,10 @@ class Workspace {
  private:
   // In bytes, each a whole number of cache lines.
   struct Sizes {
-    int64_t x, x_scales, codes, strip, sums, squares, columns;
+    int64_t x, x_scales, codes, unshuffled, strip, sums, squares, columns;
 
-    int64_t shared() const { return x + x_scales; }
-    int64_t per_thread() const { return codes + strip + sums + squares + 2 * columns; }
+    int64_t shared() const { return x + 2 * x_scales; }
+    int64_t per_thread() const { return codes + unshuffled + strip + sums + squares + 4 * columns; }
   };
 
   static Sizes measure(const GemmProblem& problem, const Plan& plan, const Blocking& blocking);

@@ -16,7 +16,8 @@ bool always() { return true; }
 
 #if defined(GENAI_OPS_EMULATE)
 
-constexpr auto has_avx2 = always, has_avx512 = always, has_avx512bf16 = always, has_amx = always;
+constexpr auto has_avx2 = always, is_zen = always, has_avx512 = always, has_vnni = always,
+               has_avx512bf16 = always, has_amx = always;
 
 #elif defined(__x86_64__)
 
@@ -36,60 +37,75 @@ bool has_avx2() {
          (cpuid(1).ecx & bit_F16C);
 }
 
+bool is_zen() {
+  constexpr unsigned kFirstZenFamily = 0x17;
+  const unsigned version = cpuid(1).eax, family = (version >> 8 & 0xF) + (version >> 20 & 0xFF);
+  return has_avx2() && __builtin_cpu_is("amd") && family >= kFirstZenFamily;
+}
+
 bool has_avx512() {
-  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
+bool has_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+
 bool has_avx512bf16() {
-  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+  return has_vnni() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
 }
 
 bool has_amx() {
 #ifdef __linux__
-  constexpr unsigned kTilesAndBf16 = 1u << 24 | 1u << 22;
+  constexpr unsigned kTilesInt8AndBf16 = 1u << 24 | 1u << 25 | 1u << 22;
   // Linux kills a process that touches the tiles without asking first.
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
-  return (cpuid(7).edx & kTilesAndBf16) == kTilesAndBf16 &&
+  return has_avx512bf16() && (cpuid(7).edx & kTilesInt8AndBf16) == kTilesInt8AndBf16 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 #else
   return false;
 #endif
 }
 
+#else
+
+bool never() { return false; }
+
 #endif
 
-// Each set needs all those before it.
-const InstructionSet kSets[] = {
-    {"generic", &kGenericKernels, always},
+// An x86 set keeps its name on other CPUs, so that the same limit works everywhere.
 #if defined(__x86_64__) || defined(GENAI_OPS_EMULATE)
-    {"avx2", &kAvx2Kernels, has_avx2},
-    {"avx512", &kAvx512Kernels, has_avx512},
-    {"avx512bf16", &kAvx512Bf16Kernels, has_avx512bf16},
-    {"amx", &kAmxKernels, has_amx},
+#define GENAI_X86(floats, integers, quantize, usable) {floats, integers, quantize}, usable
 #else
-    {"avx2", nullptr, nullptr},
-    {"avx512", nullptr, nullptr},
-    {"avx512bf16", nullptr, nullptr},
-    {"amx", nullptr, nullptr},
+#define GENAI_X86(...) {kGenericFloats, kGenericIntegers, kGenericQuantize}, never
 #endif
+
+// From worst to best.
+const InstructionSet kSets[] = {
+    {"generic", "generic", {kGenericFloats, kGenericIntegers, kGenericQuantize}, always},
+    {"avx2", "avx2-base", GENAI_X86(kAvx2Floats, kAvx2Integers, kAvx2Quantize, has_avx2)},
+    {"avx2", "avx2-zen", GENAI_X86(kZenFloats, kAvx2Integers, kAvx2Quantize, is_zen)},
+    {"avx512", "avx512-base",
+     GENAI_X86(kAvx512Floats, kAvx512Integers, kAvx512Quantize, has_avx512)},
+    {"avx512", "avx512-vnni", GENAI_X86(kAvx512Floats, kVnniIntegers, kAvx512Quantize, has_vnni)},
+    {"avx512bf16", "avx512bf16",
+     GENAI_X86(kAvx512Bf16Floats, kVnniIntegers, kAvx512Quantize, has_avx512bf16)},
+    {"amx", "amx", GENAI_X86(kAmxFloats, kAmxIntegers, kAvx512Quantize, has_amx)},
 };
 
 }  // namespace
 
 const InstructionSet& best_instruction_set(std::string_view limit) {
-  const InstructionSet* last = limit.empty() ? std::end(kSets) - 1 : nullptr;
+  const InstructionSet* best = nullptr;
   std::string names;
   for (const InstructionSet& set : kSets) {
-    if (limit == set.name) last = &set;
-    names += (names.empty() ? "" : ", ") + std::string(set.name);
+    if (limit.empty() || limit == set.name || limit == set.variant) best = &set;
+    if (!names.ends_with(set.name)) names += (names.empty() ? "" : ", ") + std::string(set.name);
   }
-  if (!last) {
+  if (!best) {
     throw std::invalid_argument("'" + std::string(limit) +
                                 "' is not an instruction set; choose one of " + names);
   }
-  const InstructionSet* best = kSets;
-  while (best < last && best[1].kernels && best[1].usable()) ++best;
+  while (!best->usable()) --best;
   return *best;
 }
 

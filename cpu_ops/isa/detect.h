@@ -9,11 +9,13 @@ namespace genai_ops::cpu {
 
 struct InstructionSet {
   const char* name;
-  const Kernels* kernels;  // Null if this build lacks them.
+  const char* variant;  // Some sets have other kernels for some of their CPUs.
+  Kernels kernels;
   bool (*usable)();
 };
 
-// The best usable set up to `limit` ("" for any). Throws std::invalid_argument on an unknown name.
+// The best usable set up to `limit`, which is a name, a variant, or "" for any. Throws
+// std::invalid_argument on an unknown one.
 const InstructionSet& best_instruction_set(std::string_view limit);
 
 }  // namespace genai_ops::cpu

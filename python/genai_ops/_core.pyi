@@ -5,12 +5,17 @@ from torch import Tensor
 
 PACK_ROWS: int
 PACK_DEPTH: int
+SHUFFLE_SIDE: int
+SHUFFLE_DEPTH: int
+GROUPWISE_SIDE: int
 COMPILER: str
 _packed_linear: Callable[..., Tensor]
 
 class Backend:
     @property
     def target_name(self) -> str: ...
+    @property
+    def variant(self) -> str: ...
     @property
     def threaded(self) -> bool: ...
 

@@ -1,43 +1,69 @@
 """Fake kernels: the shapes and dtypes of each op's results, for tracing. The core validates."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-
-def _product(x: Tensor, n: int, dtype: torch.dtype) -> Tensor:
-    return x.new_empty((*x.shape[:-1], n), dtype=dtype)
+from genai_ops._dtypes import DEFAULT_FP8
 
 
-def f8f8bf16_rowwise(XQ: Tensor, WQ: Tensor, *_: Any) -> Tensor:
-    return _product(XQ, WQ.shape[0], torch.bfloat16)
+def no_result(*_: Any) -> None:
+    """For the ops that only write to an argument."""
 
 
-def f8f8bf16_rowwise_out(*_: Any) -> None:
-    """It has no result."""
+def _product(x: Tensor, w: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], w.shape[-2]), dtype=torch.bfloat16)
 
 
-def f8f8f16_rowwise(XQ: Tensor, WQ: Tensor, *_: Any) -> Tensor:
-    return _product(XQ, WQ.shape[0], torch.float16)
+def _fp16_product(x: Tensor, w: Tensor, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], w.shape[-2]), dtype=torch.float16)
 
 
-def bf16bf16bf16(X: Tensor, W: Tensor, *_: Any) -> Tensor:
-    return _product(X, W.shape[-2], torch.bfloat16)
+def _products(xs: list[Tensor], ws: list[Tensor], *_: Any) -> list[Tensor]:
+    return [_product(x, w) for x, w in zip(xs, ws, strict=True)]
 
 
-bf16f8bf16_rowwise = f8f8bf16_rowwise
+def _joined_products(xs: list[Tensor], ws: list[Tensor], *_: Any) -> Tensor:
+    return xs[0].new_empty((sum(map(_rows, xs)), ws[0].shape[0]), dtype=torch.bfloat16)
+
+
+f8f8bf16_rowwise = f8f8bf16_rowwise_preshuffle = f8f8bf16_rowwise_batched = _product
+f8f8bf16_blockwise = f8f8bf16_groupwise = f8f8bf16_tensorwise = f8f8bf16 = _product
+i8i8bf16 = i8i8bf16_dynamic = bf16f8bf16_rowwise = bf16bf16bf16 = _product
+f8f8bf16_rowwise_grouped_stacked = f8f8bf16_rowwise_grouped_dynamic = _product
+f8f8bf16_groupwise_grouped = bf16bf16bf16_grouped_stacked = bf16bf16bf16_grouped_dynamic = _product
+f8f8f16_rowwise = f8f8f16_rowwise_preshuffle = _fp16_product
+f8f8bf16_rowwise_grouped = bf16bf16bf16_grouped = _products
+f8f8bf16_rowwise_grouped_cat = bf16bf16bf16_grouped_cat = _joined_products
 
 
 def _packed_linear(
-    input: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    bias: Tensor | None,
-    out_features: int,
-    *_: Any,
+    input: Tensor, weight: Tensor, scale: Tensor, bias: Tensor | None, out_features: int, *_: Any
 ) -> Tensor:
-    return _product(input, out_features, input.dtype)
+    return input.new_empty((*input.shape[:-1], out_features))
+
+
+def _rows(x: Tensor) -> int:
+    rows = 1
+    for size in x.shape[:-1]:
+        rows *= size
+    return rows
+
+
+def _quantized(
+    x: Tensor,
+    scale_shape: Sequence[int],
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    shape: Sequence[int] | None = None,
+) -> tuple[Tensor, Tensor]:
+    device = device or x.device
+    return (
+        x.new_empty(shape or x.shape, dtype=dtype or DEFAULT_FP8, device=device),
+        x.new_empty(scale_shape, dtype=torch.float32, device=device),
+    )
 
 
 def quantize_fp8_row(
@@ -49,12 +75,9 @@ def quantize_fp8_row(
     align_rows_to: int | None = None,
     *_: Any,
 ) -> tuple[Tensor, Tensor]:
-    device, alignment = output_device or a.device, align_rows_to or 1
+    alignment = align_rows_to or 1
     columns = (a.shape[-1] + alignment - 1) // alignment * alignment
-    return (
-        a.new_empty((*a.shape[:-1], columns), dtype=torch.float8_e4m3fn, device=device),
-        a.new_empty(a.shape[:-1], dtype=torch.float32, device=device),
-    )
+    return _quantized(a, a.shape[:-1], output_device, shape=(*a.shape[:-1], columns))
 
 
 def quantize_fp8_per_row(
@@ -64,11 +87,64 @@ def quantize_fp8_per_row(
     output_dtype: torch.dtype | None = None,
     *_: Any,
 ) -> list[Tensor]:
-    return [
-        input.new_empty(input.shape, dtype=output_dtype or torch.float8_e4m3fn),
-        input.new_empty(input.shape[:-1], dtype=torch.float32),
-    ]
+    return list(_quantized(input, input.shape[:-1], dtype=output_dtype))
 
 
-def dequantize_fp8_row(xq: Tensor, x_scale: Tensor) -> Tensor:
+def quantize_fp8_per_col(input: Tensor, *_: Any) -> list[Tensor]:
+    return list(_quantized(input, input.shape[1:]))
+
+
+def quantize_fp8_per_tensor(input: Tensor, *_: Any) -> list[Tensor]:
+    return list(_quantized(input, ()))
+
+
+def quantize_fp8_tensor(input: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _quantized(input, ())
+
+
+def get_fp8_per_tensor_scale(input: Tensor, *_: Any) -> Tensor:
+    return input.new_empty((), dtype=torch.float32)
+
+
+def quantize_fp8_per_tensor_fixed_scale(input: Tensor, *_: Any) -> Tensor:
+    return input.new_empty(input.shape, dtype=DEFAULT_FP8)
+
+
+def quantize_fp8_block(
+    x: Tensor,
+    block_m: int = 256,
+    block_k: int = 256,
+    scale_ub: Tensor | None = None,
+    use_triton: bool = True,
+    output_device: torch.device | None = None,
+    k_major: bool = True,
+) -> tuple[Tensor, Tensor]:
+    down, along = (_rows(x) + block_m - 1) // block_m, (x.shape[-1] + block_k - 1) // block_k
+    return _quantized(x, (down, along) if k_major else (along, down), output_device)
+
+
+def quantize_fp8_group(
+    x: Tensor,
+    group_size: int = 128,
+    scale_ub: Tensor | None = None,
+    m_sizes: Tensor | None = None,
+    k_major: bool = True,
+    use_triton: bool = True,
+    output_device: torch.device | None = None,
+) -> tuple[Tensor, Tensor]:
+    return quantize_fp8_block(x, 1, group_size, output_device=output_device, k_major=k_major)
+
+
+def dequantize_fp8_row(xq: Tensor, *_: Any) -> Tensor:
     return xq.new_empty(xq.shape, dtype=torch.bfloat16)
+
+
+dequantize_fp8_block = dequantize_fp8_row
+
+
+def silu_mul(x0: Tensor, *_: Any) -> Tensor:
+    return x0.new_empty(x0.shape)
+
+
+def silu_mul_quant(x0: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _quantized(x0, x0.shape[:-1])

@@ -1,71 +1,78 @@
-"""The one list of op schemas, and their registration under torch.ops.genai_ops."""
-
-from collections.abc import Callable
-from functools import wraps
-from typing import Any
-
-import torch
-
-from genai_ops import _core, _fakes
-from genai_ops._backends import backend_for
+"""The one list of op schemas."""
 
 _Q4 = "Tensor XQ, Tensor WQ, Tensor x_scale, Tensor w_scale"
-_BIAS_FAST = "Tensor? bias=None, bool use_fast_accum=True"
+_Q4_LISTS = _Q4.replace("Tensor", "Tensor[]")
+_FAST = "bool use_fast_accum=True"
+_BIAS_FAST = f"Tensor? bias=None, {_FAST}"
+_ROWWISE = f"({_Q4}, {_BIAS_FAST}) -> Tensor"
+_INPUT_BS_UB = "Tensor input, Tensor? bs=None, Tensor? scale_ub=None"
+_STOCHASTIC = "bool stochastic_rounding=False"
+_TRITON_DEVICE = "bool use_triton=True, Device? output_device=None"
+_BLOCKS = "int block_m=256, int block_k=256"
 
 SCHEMAS = {
-    "f8f8bf16_rowwise": f"({_Q4}, {_BIAS_FAST}) -> Tensor",
+    "f8f8bf16_rowwise": _ROWWISE,
     "f8f8bf16_rowwise_out": f"({_Q4}, Tensor(a!) output, {_BIAS_FAST}) -> ()",
-    "f8f8f16_rowwise": f"({_Q4}, {_BIAS_FAST}) -> Tensor",
+    "f8f8f16_rowwise": _ROWWISE,
+    "f8f8bf16_rowwise_preshuffle": _ROWWISE,
+    "f8f8f16_rowwise_preshuffle": _ROWWISE,
+    "f8f8bf16_blockwise": f"({_Q4}, int block_m=128, int block_n=128, int block_k=128) -> Tensor",
+    "f8f8bf16_groupwise": f"({_Q4}) -> Tensor",
+    "f8f8bf16_tensorwise": f"(Tensor XQ, Tensor WQ, float scale, {_FAST}) -> Tensor",
+    "f8f8bf16": f"(Tensor XQ, Tensor WQ, Tensor scale, {_FAST}) -> Tensor",
+    "i8i8bf16": "(Tensor XQ, Tensor WQ, float scale, int split_k=1) -> Tensor",
+    "i8i8bf16_dynamic": "(Tensor XQ, Tensor WQ, Tensor scale, int split_k=1) -> Tensor",
     "bf16f8bf16_rowwise": "(Tensor X, Tensor WQ, Tensor w_scale, Tensor? bias=None) -> Tensor",
     "bf16bf16bf16": "(Tensor X, Tensor W, Tensor? bias=None) -> Tensor",
+    "f8f8bf16_rowwise_batched": f"({_Q4}, {_BIAS_FAST}, Tensor(a!)? output=None) -> Tensor(a!)",
+    "f8f8bf16_rowwise_grouped": f"({_Q4_LISTS}) -> Tensor[]",
+    "f8f8bf16_rowwise_grouped_cat": f"({_Q4_LISTS}) -> Tensor",
+    "f8f8bf16_rowwise_grouped_stacked": f"({_Q4}, Tensor M_sizes) -> Tensor",
+    "f8f8bf16_rowwise_grouped_dynamic": (
+        f"({_Q4}, Tensor zero_start_index_M, bool zeroing_output_tensor=True) -> Tensor"
+    ),
+    "f8f8bf16_rowwise_grouped_mm": f"({_Q4}, Tensor? offsets, Tensor(a!) output) -> Tensor(a!)",
+    "f8f8bf16_groupwise_grouped": f"({_Q4}, Tensor M_sizes) -> Tensor",
+    "bf16bf16bf16_grouped": "(Tensor[] X, Tensor[] W) -> Tensor[]",
+    "bf16bf16bf16_grouped_cat": "(Tensor[] X, Tensor[] W) -> Tensor",
+    "bf16bf16bf16_grouped_stacked": (
+        "(Tensor X, Tensor W, Tensor M_sizes, Tensor(a!)? out=None, int? num_sms=None)"
+        " -> Tensor(a!)"
+    ),
+    "bf16bf16bf16_grouped_dynamic": "(Tensor X, Tensor W, Tensor zero_start_index_M) -> Tensor",
     "quantize_fp8_row": (
-        "(Tensor a, Tensor? scale_ub=None, Tensor? zero_start_index_M=None, bool use_triton=True,"
-        " Device? output_device=None, int? align_rows_to=None, float? eps_opt=0.001953125)"
-        " -> (Tensor, Tensor)"
+        f"(Tensor a, Tensor? scale_ub=None, Tensor? zero_start_index_M=None, {_TRITON_DEVICE},"
+        " int? align_rows_to=None, float? eps_opt=0.001953125) -> (Tensor, Tensor)"
     ),
     "quantize_fp8_per_row": (
-        "(Tensor input, Tensor? bs=None, Tensor? scale_ub=None, ScalarType? output_dtype=None,"
-        " bool stochastic_rounding=False) -> Tensor[]"
+        f"({_INPUT_BS_UB}, ScalarType? output_dtype=None, {_STOCHASTIC}) -> Tensor[]"
+    ),
+    "quantize_fp8_per_col": f"({_INPUT_BS_UB}) -> Tensor[]",
+    "quantize_fp8_per_tensor": f"({_INPUT_BS_UB}, {_STOCHASTIC}) -> Tensor[]",
+    "quantize_fp8_tensor": (
+        f"({_INPUT_BS_UB}, {_STOCHASTIC}, bool use_triton=True) -> (Tensor, Tensor)"
+    ),
+    "get_fp8_per_tensor_scale": f"({_INPUT_BS_UB}) -> Tensor",
+    "quantize_fp8_per_tensor_fixed_scale": (
+        "(Tensor input, Tensor scale, Tensor? bs=None, bool stochatic_rounding=False) -> Tensor"
+    ),
+    "quantize_fp8_block": (
+        f"(Tensor x, {_BLOCKS}, Tensor? scale_ub=None, {_TRITON_DEVICE}, bool k_major=True)"
+        " -> (Tensor, Tensor)"
+    ),
+    "quantize_fp8_group": (
+        "(Tensor x, int group_size=128, Tensor? scale_ub=None, Tensor? m_sizes=None,"
+        f" bool k_major=True, {_TRITON_DEVICE}) -> (Tensor, Tensor)"
     ),
     "dequantize_fp8_row": "(Tensor xq, Tensor x_scale) -> Tensor",
+    "dequantize_fp8_block": f"(Tensor xq, Tensor x_scale, {_BLOCKS}) -> Tensor",
+    "silu_mul": "(Tensor x0, Tensor x1, Tensor? valid_token_count=None) -> Tensor",
+    "silu_mul_quant": (
+        "(Tensor x0, Tensor x1, Tensor? scale_ub=None, Tensor? valid_token_count=None)"
+        " -> (Tensor, Tensor)"
+    ),
     "_packed_linear": (
         "(Tensor input, Tensor weight, Tensor weight_scale, Tensor? bias, int out_features,"
-        " int in_features, bool quantize_input) -> Tensor"
+        " int in_features, str recipe) -> Tensor"
     ),
 }
-
-ops = torch.ops.genai_ops
-
-
-def _checking_devices(op: str, fake: Callable[..., Any]) -> Callable[..., Any]:
-    """One meta tensor sends a whole call to the fake kernel, which would hide the mistake."""
-    names = [argument.name for argument in getattr(ops, op).default._schema.arguments]
-
-    @wraps(fake)
-    def checked(*args: Any) -> Any:
-        for name, value in zip(names, args, strict=False):
-            if isinstance(value, torch.Tensor) and value.device != args[0].device:
-                raise ValueError(
-                    f"{op}: {name} is on {value.device}, but {names[0]} is on {args[0].device}"
-                )
-        return fake(*args)
-
-    return checked
-
-
-def _register() -> torch.library.Library:
-    _core.set_backend_resolver(backend_for)
-    # torch.library.custom_op would cost five times as much for each call.
-    library = torch.library.Library("genai_ops", "DEF")
-    for op, schema in SCHEMAS.items():
-        tags = [torch.Tag.pt2_compliant_tag]
-        if "stochastic_rounding" in schema:
-            tags.append(torch.Tag.nondeterministic_seeded)
-        library.define(op + schema, tags=tags)
-        library.impl(op, getattr(_core, op), "CompositeExplicitAutograd")
-        fake = _checking_devices(op, getattr(_fakes, op))
-        torch.library.register_fake(f"genai_ops::{op}", fake, lib=library)
-    return library
-
-
-_library = _register()  # The ops last as long as this object.

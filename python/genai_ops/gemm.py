@@ -1,8 +1,11 @@
 """The GEMM ops: Y = X · Wᵀ, with X [..., K] and W [N, K], summed in fp32 and rounded once."""
 
+import torch
 from torch import Tensor
 
-from genai_ops._schemas import ops
+from genai_ops._core import SHUFFLE_DEPTH, SHUFFLE_SIDE
+from genai_ops._dtypes import FP8_DTYPES
+from genai_ops._registry import ops
 
 
 def f8f8bf16_rowwise(
@@ -59,3 +62,96 @@ def bf16bf16bf16(X: Tensor, W: Tensor, bias: Tensor | None = None) -> Tensor:
     X [B, M, K] with W [B, N, K] is the batched form, whose bias is [N] or [B, N].
     """
     return ops.bf16bf16bf16.default(X, W, bias)
+
+
+def f8f8bf16_rowwise_preshuffle(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None = None,
+    use_fast_accum: bool = True,
+) -> Tensor:
+    """`f8f8bf16_rowwise`, where WQ comes from `ck_preshuffle`."""
+    return ops.f8f8bf16_rowwise_preshuffle.default(XQ, WQ, x_scale, w_scale, bias, use_fast_accum)
+
+
+def f8f8f16_rowwise_preshuffle(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    bias: Tensor | None = None,
+    use_fast_accum: bool = True,
+) -> Tensor:
+    """`f8f8f16_rowwise`, where WQ comes from `ck_preshuffle`."""
+    return ops.f8f8f16_rowwise_preshuffle.default(XQ, WQ, x_scale, w_scale, bias, use_fast_accum)
+
+
+def f8f8bf16_blockwise(
+    XQ: Tensor,
+    WQ: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    block_m: int = 128,
+    block_n: int = 128,
+    block_k: int = 128,
+) -> Tensor:
+    """An FP8 GEMM with a scale for each block of XQ and of WQ, as `quantize_fp8_block` gives.
+
+    `x_scale` is [⌈M / block_m⌉, ⌈K / block_k⌉] and `w_scale` is [⌈N / block_n⌉, ⌈K / block_k⌉].
+    A `block_k` that is not a multiple of 64 costs a padded copy of both operands.
+    """
+    return ops.f8f8bf16_blockwise.default(XQ, WQ, x_scale, w_scale, block_m, block_n, block_k)
+
+
+def f8f8bf16_groupwise(XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor) -> Tensor:
+    """DeepSeek's FP8 GEMM: XQ is scaled in blocks of 1 × 128, and WQ in blocks of 128 × 128.
+
+    The scales are K first, as the quantizers give with `k_major=False`: `x_scale` is
+    [⌈K / 128⌉, M] and `w_scale` is [⌈K / 128⌉, ⌈N / 128⌉].
+    """
+    return ops.f8f8bf16_groupwise.default(XQ, WQ, x_scale, w_scale)
+
+
+def f8f8bf16_tensorwise(
+    XQ: Tensor, WQ: Tensor, scale: float, use_fast_accum: bool = True
+) -> Tensor:
+    """Y = XQ WQᵀ · scale, in bf16. `scale` is the product of the two tensors' scales."""
+    return ops.f8f8bf16_tensorwise.default(XQ, WQ, scale, use_fast_accum)
+
+
+def f8f8bf16(XQ: Tensor, WQ: Tensor, scale: Tensor, use_fast_accum: bool = True) -> Tensor:
+    """`f8f8bf16_tensorwise`, with the scale in an fp32 tensor of one value."""
+    return ops.f8f8bf16.default(XQ, WQ, scale, use_fast_accum)
+
+
+def i8i8bf16(XQ: Tensor, WQ: Tensor, scale: float, split_k: int = 1) -> Tensor:
+    """Y = XQ WQᵀ · scale, in bf16, from int8 summed in int32. `split_k` changes no result."""
+    return ops.i8i8bf16.default(XQ, WQ, scale, split_k)
+
+
+def i8i8bf16_dynamic(XQ: Tensor, WQ: Tensor, scale: Tensor, split_k: int = 1) -> Tensor:
+    """`i8i8bf16`, with the scale in an fp32 tensor of one value."""
+    return ops.i8i8bf16_dynamic.default(XQ, WQ, scale, split_k)
+
+
+def ck_preshuffle(src: Tensor, NXdl: int = 16) -> Tensor:
+    """A copy of an FP8 weight [..., N, K], in the order that the `_preshuffle` ops read.
+
+    That order has no room for a ragged edge, so a weight whose N is not a multiple of 16, or whose
+    K is not one of 64, keeps its own order; the ops expect that.
+    """
+    if not isinstance(src, Tensor) or src.dtype not in FP8_DTYPES:
+        kind = src.dtype if isinstance(src, Tensor) else type(src).__name__
+        raise TypeError(f"ck_preshuffle: src must be an FP8 tensor, not {kind}")
+    if src.dim() < 2:
+        raise ValueError(f"ck_preshuffle: src has shape {list(src.shape)}, but must be [..., N, K]")
+    if NXdl != SHUFFLE_SIDE:
+        raise ValueError(f"ck_preshuffle: NXdl is {NXdl}, but the ops read only {SHUFFLE_SIDE}")
+    n, k = src.shape[-2:]
+    ordered = src
+    if n % SHUFFLE_SIDE == 0 and k % SHUFFLE_DEPTH == 0:
+        squares = (n // SHUFFLE_SIDE, SHUFFLE_SIDE, k // SHUFFLE_SIDE, SHUFFLE_SIDE)
+        ordered = src.reshape(*src.shape[:-2], *squares).transpose(-3, -2)
+    return ordered.clone(memory_format=torch.contiguous_format).view(src.shape)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from genai_ops._schemas import ops
+from genai_ops._registry import ops
 
 
 def quantize_fp8_row(
@@ -54,3 +54,103 @@ def quantize_fp8_per_row(
 def dequantize_fp8_row(xq: Tensor, x_scale: Tensor) -> Tensor:
     """`xq * x_scale` in bf16, with one fp32 scale for each row."""
     return ops.dequantize_fp8_row.default(xq, x_scale)
+
+
+def quantize_fp8_per_col(
+    input: Tensor, bs: Tensor | None = None, scale_ub: Tensor | None = None
+) -> list[Tensor]:
+    """Quantize with a scale for each column: `[codes, scales of input.shape[1:]]`.
+
+    `bs` is accepted for FBGEMM's callers. Here as there, every row counts.
+    """
+    return ops.quantize_fp8_per_col.default(input, bs, scale_ub)
+
+
+def quantize_fp8_per_tensor(
+    input: Tensor,
+    bs: Tensor | None = None,
+    scale_ub: Tensor | None = None,
+    stochastic_rounding: bool = False,
+) -> list[Tensor]:
+    """Quantize with one scale: `[codes, 0-D scale]`.
+
+    Args:
+        input: bf16, fp16 or fp32, of any shape.
+        bs: One integer. Only `input[:bs]` sets the scale, though all is quantized.
+        scale_ub: One value that caps the largest magnitude; what is larger saturates.
+        stochastic_rounding: Round up or down at random, without bias. Follows `torch.manual_seed`.
+    """
+    return ops.quantize_fp8_per_tensor.default(input, bs, scale_ub, stochastic_rounding)
+
+
+def quantize_fp8_tensor(
+    input: Tensor,
+    bs: Tensor | None = None,
+    scale_ub: Tensor | None = None,
+    stochastic_rounding: bool = False,
+    use_triton: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """MSLK's name for `quantize_fp8_per_tensor`. `use_triton` changes nothing."""
+    return ops.quantize_fp8_tensor.default(input, bs, scale_ub, stochastic_rounding, use_triton)
+
+
+def get_fp8_per_tensor_scale(
+    input: Tensor, bs: Tensor | None = None, scale_ub: Tensor | None = None
+) -> Tensor:
+    """The scale that `quantize_fp8_per_tensor` would give."""
+    return ops.get_fp8_per_tensor_scale.default(input, bs, scale_ub)
+
+
+def quantize_fp8_per_tensor_fixed_scale(
+    input: Tensor, scale: Tensor, bs: Tensor | None = None, stochatic_rounding: bool = False
+) -> Tensor:
+    """The codes of `input / scale`, where `scale` holds one fp32.
+
+    `bs` changes nothing, and the last argument's spelling is FBGEMM's.
+    """
+    return ops.quantize_fp8_per_tensor_fixed_scale.default(input, scale, bs, stochatic_rounding)
+
+
+def quantize_fp8_block(
+    x: Tensor,
+    block_m: int = 256,
+    block_k: int = 256,
+    scale_ub: Tensor | None = None,
+    use_triton: bool = True,
+    output_device: torch.device | str | None = None,
+    k_major: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Quantize `x`, seen as [M, K], with a scale for each block. Edge blocks may be partial.
+
+    The scales are [⌈M / block_m⌉, ⌈K / block_k⌉], or the transpose of that without `k_major`.
+    The other arguments are those of `quantize_fp8_row`.
+    """
+    return ops.quantize_fp8_block.default(
+        x, block_m, block_k, scale_ub, use_triton, output_device, k_major
+    )
+
+
+def quantize_fp8_group(
+    x: Tensor,
+    group_size: int = 128,
+    scale_ub: Tensor | None = None,
+    m_sizes: Tensor | None = None,
+    k_major: bool = True,
+    use_triton: bool = True,
+    output_device: torch.device | str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`quantize_fp8_block` with blocks of 1 × `group_size`.
+
+    `f8f8bf16_groupwise` needs `k_major=False`. With `m_sizes`, the scales keep their shape but are
+    in the order that `f8f8bf16_groupwise_grouped` reads.
+    """
+    return ops.quantize_fp8_group.default(
+        x, group_size, scale_ub, m_sizes, k_major, use_triton, output_device
+    )
+
+
+def dequantize_fp8_block(
+    xq: Tensor, x_scale: Tensor, block_m: int = 256, block_k: int = 256
+) -> Tensor:
+    """`xq * x_scale` in bf16, with the scales that `quantize_fp8_block` gives by default."""
+    return ops.dequantize_fp8_block.default(xq, x_scale, block_m, block_k)

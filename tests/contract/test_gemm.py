@@ -1,5 +1,7 @@
 """The GEMM ops give the reference's answer on every back end."""
 
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 import genai_ops
 from genai_ops import reference
 from support import (
+    BF16,
     E4M3,
     FLOATS,
     FP8,
@@ -15,6 +18,7 @@ from support import (
     all_codes,
     assert_same,
     assert_within_rounding,
+    check_op,
     edge_shapes,
     integers,
     laid_out,
@@ -23,21 +27,15 @@ from support import (
     scales,
 )
 
-BF16 = torch.bfloat16
-
-
-def check(op, *args):
-    assert_same(getattr(genai_ops, op)(*args), getattr(reference, op)(*args))
-
 
 @pytest.mark.parametrize("shape", edge_shapes(), ids=name_of)
 def test_every_op_at_the_edges(backend, shape):
     xq, wq, x_scale, w_scale = rowwise_operands(*shape)
     bias = torch.randn(shape[1])
-    check("f8f8bf16_rowwise", xq, wq, x_scale, w_scale, bias)
-    check("f8f8f16_rowwise", xq, wq, x_scale, w_scale)
-    check("bf16f8bf16_rowwise", xq.to(BF16), wq, w_scale, bias)
-    check("bf16bf16bf16", xq.to(BF16), wq.to(BF16), bias)
+    check_op("f8f8bf16_rowwise", xq, wq, x_scale, w_scale, bias)
+    check_op("f8f8f16_rowwise", xq, wq, x_scale, w_scale)
+    check_op("bf16f8bf16_rowwise", xq.to(BF16), wq, w_scale, bias)
+    check_op("bf16bf16bf16", xq.to(BF16), wq.to(BF16), bias)
 
 
 @pytest.mark.parametrize("m", [1, 7, 40])
@@ -78,15 +76,25 @@ def test_every_code_in_every_lane(backend, dtype, m):
         assert_same(y, all_codes(dtype).to(BF16).expand(m, 256))
 
 
+@pytest.mark.parametrize("m", [1, 4, 17])
+def test_weight_only_takes_all_of_bf16s_range(backend, m):
+    for exponent in (-100, -40, 0, 15, 16, 17, 60, 100):
+        x = integers(m, 130, dtype=BF16) * 2.0**exponent
+        x[0] = integers(130, dtype=BF16)
+        check_op("bf16f8bf16_rowwise", x, (integers(7, 130).float() / 512).to(E4M3), scales(7))
+
+
 def test_subnormal_codes_survive_flush_denormal(backend):
     codes = all_codes(E4M3)[1:8, None]
     expected = (codes.float() * codes.float().T).to(BF16)
-    torch.set_flush_denormal(True)
+    flushing = torch.set_flush_denormal(True)
     try:
-        y = genai_ops.f8f8bf16_rowwise(codes, codes, torch.ones(7), torch.ones(7))
+        for m in (1, 7):
+            y = genai_ops.f8f8bf16_rowwise(codes[:m], codes, torch.ones(m), torch.ones(7))
+            assert_same(y, expected[:m])
+        assert (sys.float_info.min / 4 == 0) == flushing  # The caller's setting is as it was.
     finally:
         torch.set_flush_denormal(False)
-    assert_same(y, expected)
 
 
 @pytest.mark.parametrize("m", [3, 21])
@@ -153,8 +161,10 @@ def test_batched_takes_any_shape_stride_and_alignment(backend, sizes, bias_per_b
 @pytest.mark.parametrize("m", [2, 20])
 def test_expanded_operands(backend, m):
     x, w = integers(1, 70).expand(m, 70), integers(1, 70).expand(9, 70)
-    check("f8f8bf16_rowwise", x, w, scales(1).expand(m), scales(1).expand(9), scales(1).expand(9))
-    check(
+    check_op(
+        "f8f8bf16_rowwise", x, w, scales(1).expand(m), scales(1).expand(9), scales(1).expand(9)
+    )
+    check_op(
         "bf16bf16bf16", integers(3, m, 70, dtype=BF16), integers(9, 70, dtype=BF16).expand(3, 9, 70)
     )
 
@@ -190,4 +200,4 @@ def test_thread_count_changes_no_bit(backend, shape):
 
 
 def test_x_larger_than_the_scratch_space(backend):
-    check("f8f8bf16_rowwise", *rowwise_operands(1100, 3, 4200))
+    check_op("f8f8bf16_rowwise", *rowwise_operands(1100, 3, 4200))

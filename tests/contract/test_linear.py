@@ -5,6 +5,8 @@ import torch
 
 from genai_ops import reference
 from genai_ops.nn import RECIPES, Fp8Linear
+from genai_ops.nn._recipes import scale_shape
+from genai_ops.reference._layouts import spread_scales
 from genai_ops.reference.gemm import scaled_product
 from support import (
     FLOATS,
@@ -17,8 +19,20 @@ from support import (
     integers,
     laid_out,
     name_of,
-    scales,
+    powers_of_two,
 )
+
+
+def rounded(x, recipe, group_rows):
+    """The values that the recipe's codes and scales stand for, by the reference ops."""
+    if recipe == "groupwise":
+        q, scale = reference.quantize_fp8_block(x, group_rows, 128)
+        return q.double() * spread_scales(scale, q, group_rows, 128)
+    quantize = (
+        reference.quantize_fp8_tensor if recipe == "tensorwise" else reference.quantize_fp8_row
+    )
+    q, scale = quantize(x)
+    return q.double() * scale[..., None]
 
 
 def layer_holding(weight, weight_scale, recipe):
@@ -30,26 +44,27 @@ def layer_holding(weight, weight_scale, recipe):
 @pytest.mark.parametrize("shape", [*edge_shapes(), (0, 3, 4), (2, 0, 4), (20, 3, 0)], ids=name_of)
 def test_packed_weights_at_the_edges(backend, shape):
     m, n, k = shape
-    x, wq, w_scale = integers(m, k, dtype=torch.float32), integers(n, k), scales(n, 1)
-    x[:, :1] = 448  # Makes each row's scale 1, so that quantizing it changes nothing.
+    x, wq = integers(m, k, dtype=torch.float32), integers(n, k)
+    x[:, ::128] = 448  # Makes every scale of x 1, so that quantizing it changes nothing.
     for recipe in RECIPES:
+        w_scale = powers_of_two(*scale_shape(recipe, n, k))
         y = layer_holding(wq, w_scale, recipe)(x)
-        assert_same(y, scaled_product(x, wq, None, w_scale))
+        spread = spread_scales(w_scale, wq, 128, 128) if recipe == "groupwise" else w_scale
+        assert_same(y, scaled_product(x, wq.float() * spread))
 
 
 @pytest.mark.parametrize("leading", [(), (5,), (3, 11)], ids=name_of)
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_from_float(backend, recipe, dtype, leading):
-    linear = torch.nn.Linear(333, 50, dtype=dtype).requires_grad_(False)
+    linear = torch.nn.Linear(333, 150, dtype=dtype).requires_grad_(False)
     layer = Fp8Linear.from_float(linear, recipe)
-    wq, w_scale = reference.quantize_fp8_row(linear.weight)
-    x = torch.randn(*leading, 333).to(dtype)
-    xq, x_scale = reference.quantize_fp8_row(x) if recipe == "rowwise" else (x.bfloat16(), None)
+    x = (torch.randn(*leading, 333) * torch.rand(333)).to(dtype)
+    x_values = x.bfloat16() if recipe == "weight-only" else rounded(x, recipe, 1)
     for layout in LAYOUTS:
         y = layer(laid_out(x, layout))
         assert y.dtype == dtype
-        assert_within_rounding(y, xq, wq, x_scale, w_scale, linear.bias)
+        assert_within_rounding(y, x_values, rounded(linear.weight, recipe, 128), bias=linear.bias)
 
 
 @pytest.mark.parametrize("m", [1, 17])

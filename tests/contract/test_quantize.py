@@ -1,4 +1,4 @@
-"""The quantize ops give the reference's bytes on every back end."""
+"""The rowwise quantize ops give the reference's bytes on every back end."""
 
 import pytest
 import torch
@@ -7,18 +7,22 @@ from hypothesis import strategies as st
 
 import genai_ops
 from genai_ops import reference
-from support import E4M3, FLOATS, FP8, LAYOUTS, all_codes, assert_same, laid_out, name_of, scales
+from support import (
+    E4M3,
+    FLOATS,
+    FP8,
+    LAYOUTS,
+    all_codes,
+    assert_same,
+    check_op,
+    laid_out,
+    name_of,
+    scales,
+)
 
 
 def check(op, x, layout="contiguous", **options):
-    torch.manual_seed(1)
-    actual = getattr(genai_ops, op)(laid_out(x, layout), **options)
-    torch.manual_seed(1)
-    expected = getattr(reference, op)(x, **options)
-    assert type(actual) is type(expected)
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert_same(ours, theirs)
-    return actual
+    return check_op(op, x, stored=[layout], **options)
 
 
 def test_a_worked_example(backend):

@@ -37,6 +37,41 @@ float value_of(uint8_t code, Dtype dtype) {
   return code & 0x80 ? -value : value;
 }
 
+bool multiply(const GemmGroup& group, Dtype operands, Dtype results) {
+  GemmProblem problem{};
+  problem.x_dtype = problem.w_dtype = operands, problem.y_dtype = problem.bias_dtype = results;
+  problem.groups = &group, problem.group_count = 1;
+  return !backend.gemm(&launch, &problem);
+}
+
+void check_integers(int64_t rows, int64_t depth) {
+  std::vector<int8_t> x(rows * depth), w(256 * depth);
+  for (size_t i = 0; i < x.size(); ++i) x[i] = int8_t(i * 37 + 128);
+  for (size_t i = 0; i < w.size(); ++i) w[i] = int8_t(i / depth + i % 3);
+  std::vector<float> y(rows * 256);
+  const GemmGroup group{
+      rows, 256, depth, {bytes(x), depth}, {bytes(w), depth}, {bytes(y), 256 * 4}, {}, {}, nullptr};
+  bool right = multiply(group, Dtype::i8, Dtype::f32);
+  for (int64_t i = 0; i < rows * 256; ++i) {
+    int32_t sum = 0;
+    for (int64_t k = 0; k < depth; ++k) sum += x[i / 256 * depth + k] * w[i % 256 * depth + k];
+    right &= y[i] == float(sum);
+  }
+  expect(right, "products of integers");
+}
+
+void check_silu_mul() {
+  std::vector<float> x{-20, -1.5f, 0, 0.25f, 3, 50, 7}, up(x.size(), 2), y(x.size());
+  const SiluMulProblem problem{
+      1, int64_t(x.size()), Dtype::f32, {bytes(x), 0}, {bytes(up), 0}, {bytes(y), 0}, {}};
+  bool right = !backend.silu_mul(&launch, &problem);
+  for (size_t i = 0; i < x.size(); ++i) {
+    const double exact = 2 * x[i] / (1 + std::exp(-double(x[i])));
+    right &= std::abs(y[i] - exact) <= 0x1p-21 * std::abs(exact);
+  }
+  expect(right, "silu_mul");
+}
+
 // x[m, k] is the code m where k = m % depth, and w's row n is the code n throughout.
 void check_products(Dtype dtype, int64_t rows, int64_t depth) {
   std::vector<uint8_t> x(rows * depth), w(256 * depth);
@@ -46,8 +81,7 @@ void check_products(Dtype dtype, int64_t rows, int64_t depth) {
   GemmGroup group{};
   group.m = rows, group.n = 256, group.k = depth;
   group.x = {bytes(x), depth}, group.w = {bytes(w), depth}, group.y = {bytes(y), 256 * 4};
-  const GemmProblem problem{dtype, dtype, Dtype::f32, Dtype::f32, false, false, true, &group, 1};
-  bool right = !backend.gemm(&launch, &problem);
+  bool right = multiply(group, dtype, Dtype::f32);
   for (int64_t i = 0; i < rows * 256; ++i) {
     float sum = 0;
     for (int64_t k = 0; k < depth; ++k) {
@@ -71,12 +105,13 @@ void check_round_trip(Dtype dtype) {
   std::vector<uint16_t> y(x.size());
   std::vector<float> scale(1);
   QuantizeProblem quantize{};
-  quantize.rows = 1, quantize.columns = quantize.q_columns = x.size();
+  quantize.rows = 1, quantize.columns = quantize.by_row.q_columns = x.size();
   quantize.x_dtype = Dtype::bf16, quantize.q_dtype = dtype;
   quantize.x = {bytes(x), 0}, quantize.q = {bytes(q), 0};
-  quantize.scale = scale.data(), quantize.amax_floor = kDefaultAmaxFloor;
+  quantize.scale = {bytes(scale), 0, 0}, quantize.recipe = kDividingRecipe;
   expect(!backend.quantize(&launch, &quantize) && q == codes && scale[0] == 1, "quantize");
-  const DequantizeProblem back{1, quantize.columns, dtype, quantize.q, {bytes(y), 0}, bytes(scale)};
+  const DequantizeProblem back{
+      1, quantize.columns, 1, 256, dtype, quantize.q, {bytes(y), 0}, quantize.scale};
   expect(!backend.dequantize(&launch, &back) && y == x, "dequantize");
 }
 
@@ -84,9 +119,7 @@ void check_round_trip(Dtype dtype) {
 void check_16_bit_types() {
   std::vector<uint16_t> x{0x3F80}, w{0x4000}, bias{0x3800}, y{0};
   const GemmGroup group{1, 1, 1, {bytes(x), 0}, {bytes(w), 0}, {bytes(y), 0}, {}, {}, bytes(bias)};
-  const GemmProblem problem{Dtype::bf16, Dtype::bf16, Dtype::f16, Dtype::f16, false,
-                            false,       true,        &group,     1};
-  expect(!backend.gemm(&launch, &problem) && y[0] == 0x4100, "bf16 and fp16");
+  expect(multiply(group, Dtype::bf16, Dtype::f16) && y[0] == 0x4100, "bf16 and fp16");
 }
 
 }  // namespace
@@ -100,7 +133,9 @@ int main(int argc, char** argv) {
     for (const int64_t rows : {3, 70}) check_products(dtype, rows, 300);
     check_round_trip(dtype);
   }
+  for (const int64_t rows : {1, 3, 70}) check_integers(rows, 300);
   check_16_bit_types();
+  check_silu_mul();
   std::printf("%s: %d passed, %d failed\n", backend.target_name, passed, failed);
   return failed != 0;
 }

@@ -44,6 +44,14 @@ def test_the_best_instruction_set_is_found():
     assert Library(NATIVE, "cpu", "avx512bf16").loaded.target_name == expected
 
 
+@linux_only
+def test_the_best_variant_is_found():
+    words = set(Path("/proc/cpuinfo").read_text().split())
+    variants = {Library(NATIVE, "cpu", name).loaded.variant for name in ("avx2", "avx512")}
+    assert ("avx2-zen" in variants) == ({"AuthenticAMD", "avx2", "sha_ni"} <= words)
+    assert ("avx512-vnni" in variants) == ("avx512_vnni" in words)
+
+
 @pytest.mark.parametrize("cap", INSTRUCTION_SETS)
 def test_the_environment_caps_the_instruction_set(monkeypatch, cap):
     monkeypatch.delenv("GENAI_OPS_ISA", raising=False)
@@ -70,7 +78,7 @@ def test_an_unavailable_back_end_says_why(monkeypatch, library, reason):
 
 def test_use_backend_nests_and_restores():
     tensor = torch.ones(1)
-    with genai_ops.use_backend("cpu-amx-emulated"):
+    with genai_ops.use_backend(next(name for name in LIBRARIES if "amx" in name)):
         with genai_ops.use_backend("cpu-generic"):
             assert backend_for(tensor).target_name == "generic"
         assert backend_for(tensor).target_name == "amx"

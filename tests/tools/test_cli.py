@@ -7,8 +7,9 @@ import pytest
 import transformers
 
 from genai_ops._backends import LIBRARIES, Library
-from genai_ops.bench import cases, language_model, machine, measure, targets, timing
-from genai_ops.bench.cases import CASES, Case, Shape
+from genai_ops.bench import gemm_cases, language_model, machine, measure, targets, timing
+from genai_ops.bench.case import Case, NotMeasured, Shape
+from genai_ops.bench.cases import CASES
 from genai_ops.cli import bench, main
 from support import run_python, table_rows
 
@@ -17,7 +18,9 @@ QUICK = ["--shapes", "2x64x96", "--seconds", "0"]
 
 def test_info(capsys):
     assert main(["info"]) == 0
-    assert f"back end cpu    {LIBRARIES['cpu'].loaded.target_name}\n" in capsys.readouterr().out
+    out, backend = capsys.readouterr().out, LIBRARIES["cpu"].loaded
+    assert f"back end cpu    {backend.target_name}" in out
+    assert backend.variant in out
 
 
 def test_info_and_bench_explain_a_bad_setting(capsys, monkeypatch):
@@ -37,7 +40,8 @@ def test_the_installed_script():
 def test_bench(capsys, op):
     assert main(["bench", "--op", op, "--threads", "1", *QUICK]) == 0
     ((work, threads, _, _, ratio, peer),) = table_rows(capsys.readouterr().out)
-    assert (work, threads) == (f"{op} 2x64x96 (warm)", "1")
+    assert (work.removesuffix(" (warm)"), threads) == (f"{op} 2x64x96", "1")
+    assert work.endswith("(warm)") or "grouped" in op
     assert float(ratio.removesuffix("×")) > 0
     assert peer in CASES[op](Shape(2, 64, 96)).peers
 
@@ -74,16 +78,19 @@ def test_a_missed_target_is_marked(capsys):
 def test_targets_that_need_no_model(monkeypatch):
     monkeypatch.setattr(targets, "_SIDE", 256)
     monkeypatch.setattr(targets, "_LEAST_RATIO_BY_M", {"Fp8Linear": {4: 1.5}})
+    monkeypatch.setattr(targets, "_QUANTIZERS", ["get_fp8_per_tensor_scale"])
+    monkeypatch.setattr(targets, "_EXPERTS_SHAPE", Shape(8, 32, 64))
     monkeypatch.setattr(targets, "_decoding", lambda threads: measure.Row("", threads, 1, 1, ""))
     rows = [job() for job in targets.jobs([1], seconds=0)]
-    assert [row.target for row in rows] == [0.75, 1.5, 0.25, 1.6, 1.8, 1.0]
+    quantizer = 2.0 if rows[2].peer_name == "torch.compile" else 0.7
+    assert [row.target for row in rows] == [0.75, 1.5, quantizer, 2.0, 0.25, 1.6, 1.8, 1.0]
     assert all(row.ours > 0 and row.peer > 0 for row in rows)
 
 
 def test_weights_rotate_past_the_last_level_cache(monkeypatch):
     seen = set()
-    monkeypatch.setattr(cases.genai_ops, "bf16bf16bf16", lambda x, w: seen.add(w.data_ptr()))
-    case = cases.dense(Shape(1, 1024, 2048))
+    monkeypatch.setattr(gemm_cases.genai_ops, "bf16bf16bf16", lambda x, w: seen.add(w.data_ptr()))
+    case = gemm_cases.dense(Shape(1, 1024, 2048))
     for _ in range(timing._MOST_COPIES):
         case.ours()
     assert len(seen) * case.cold_bytes >= machine.cold_bytes()
@@ -121,7 +128,7 @@ def test_demo_with_a_truncated_checkpoint(tmp_path, capsys):
 
 @pytest.mark.filterwarnings("ignore:quantize_model")
 def test_a_model_that_stays_in_bf16_is_not_labelled_fp8():
-    with pytest.raises(measure.NotMeasured, match=r"no nn\.Linear layer to run in FP8"):
+    with pytest.raises(NotMeasured, match=r"no nn\.Linear layer to run in FP8"):
         language_model.in_both_precisions(tiny_gpt2())
 
 

@@ -7,52 +7,12 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import genai_ops
-from genai_ops._schemas import SCHEMAS
-from genai_ops.nn import Fp8Linear
-from support import E4M3, assert_same, integers, rowwise_operands, scales
-
-BF16 = torch.bfloat16
-PUBLIC_OPS = [op for op in SCHEMAS if not op.startswith("_")]
+from genai_ops.nn import RECIPES, Fp8Linear
+from samples import OPS
+from support import E4M3, assert_same, integers, scales
 
 
-def sample_arguments(op):
-    q4, x, bias = rowwise_operands(3, 5, 70), integers(2, 3, 70, dtype=BF16), torch.randn(5)
-    layer = Fp8Linear(70, 5)
-    return {
-        "f8f8bf16_rowwise": (*q4, bias),
-        "f8f8f16_rowwise": q4,
-        "f8f8bf16_rowwise_out": (*q4, torch.zeros(3, 5, dtype=BF16)),
-        "bf16f8bf16_rowwise": (x, q4[1], q4[3]),
-        "bf16bf16bf16": (x, integers(2, 5, 70, dtype=BF16), bias),
-        "quantize_fp8_row": (x, scales(1), torch.tensor([1, 3]), True, None, 16),
-        "quantize_fp8_per_row": (x, None, None, torch.float8_e5m2),
-        "dequantize_fp8_row": (q4[0], q4[2]),
-        "_packed_linear": (x, layer.packed_weight, layer.weight_scale, bias, 5, 70, True),
-    }[op]
-
-
-@pytest.mark.parametrize("op", SCHEMAS)
-def test_fake_kernel_and_tracing(op):
-    # opcheck's schema test needs allclose, which has no FP8. The next test stands in for it.
-    checks = ("test_faketensor", "test_aot_dispatch_dynamic", "test_autograd_registration")
-    overload = getattr(torch.ops.genai_ops, op).default
-    results = torch.library.opcheck(overload, sample_arguments(op), test_utils=checks)
-    assert set(results.values()) == {"SUCCESS"}
-
-
-@pytest.mark.parametrize("op", SCHEMAS)
-def test_only_what_the_schema_marks_is_written(op):
-    overload, arguments = getattr(torch.ops.genai_ops, op).default, sample_arguments(op)
-    before = [value.clone() if torch.is_tensor(value) else None for value in arguments]
-    overload(*arguments)
-    for declared, value, old in zip(overload._schema.arguments, arguments, before, strict=False):
-        if old is not None:
-            is_written = declared.alias_info is not None
-            assert torch.equal(value.float(), old.float()) != is_written
-            assert not is_written or value._version > 0
-
-
-@pytest.mark.parametrize("op", PUBLIC_OPS)
+@pytest.mark.parametrize("op", OPS)
 def test_function_reference_and_schema_agree(op):
     declared = [
         (argument.name, argument.default_value if argument.has_default_value() else inspect._empty)
@@ -64,9 +24,9 @@ def test_function_reference_and_schema_agree(op):
 
 
 class Pipeline(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, recipe):
         super().__init__()
-        self.layer = Fp8Linear.from_float(torch.nn.Linear(70, 33))
+        self.layer = Fp8Linear.from_float(torch.nn.Linear(70, 33), recipe)
         self.wq, self.w_scale = torch.nn.Buffer(integers(5, 33)), torch.nn.Buffer(scales(5))
 
     def forward(self, x):
@@ -74,8 +34,10 @@ class Pipeline(torch.nn.Module):
         return genai_ops.f8f8bf16_rowwise(xq, self.wq, x_scale, self.w_scale)
 
 
-def test_compile_and_export_with_dynamic_rows():
-    model = Pipeline()
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_compile_and_export_with_dynamic_rows(recipe):
+    torch.compiler.reset()
+    model = Pipeline(recipe)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     rows = {"x": {0: torch.export.Dim("m")}}
     exported = torch.export.export(model, (torch.randn(4, 70),), dynamic_shapes=rows).module()

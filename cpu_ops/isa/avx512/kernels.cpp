@@ -1,7 +1,10 @@
 // AVX-512 without the BF16 instructions: Skylake to Ice Lake.
+#include "cpu_ops/kernels.h"
 #include "cpu_ops/isa/avx512/primitives.h"
 #include "cpu_ops/isa/common/float_engine.h"
-#include "cpu_ops/isa/common/table.h"
+#include "cpu_ops/isa/common/gemm_table.h"
+#include "cpu_ops/isa/common/int16_engine.h"
+#include "cpu_ops/isa/common/quantize_table.h"
 
 namespace genai_ops::cpu {
 namespace {
@@ -18,6 +21,9 @@ constexpr Blocking kBlocking{.lanes = 16,
 
 }  // namespace
 
-constinit const Kernels kAvx512Kernels = make_kernels<FloatEngine<Avx512>, kBlocking>();
+constinit const GemmKernels kAvx512Floats = gemm_kernels<FloatEngine<Avx512>, kBlocking>();
+constinit const GemmKernels kAvx512Integers =
+    gemm_kernels<Int16Engine<Avx512>, with_elements_per_word(kBlocking, 2)>();
+constinit const QuantizeKernels kAvx512Quantize = quantize_kernels<Avx512>();
 
 }  // namespace genai_ops::cpu

@@ -1,4 +1,4 @@
-// The AVX-512 F, BW, DQ and VL primitives, which the BF16 and AMX paths build on too.
+// The AVX-512 F, BW, DQ and VL primitives, which the VNNI, BF16 and AMX paths build on too.
 #pragma once
 
 #include "cpu_ops/isa/common/vectors.h"
@@ -11,6 +11,9 @@ struct Avx512 : VectorTypes<16> {
   static constexpr int kRegisters = 32;
 
   GENAI_INLINE static F32 fma(F32 a, F32 b, F32 sum) { return _mm512_fmadd_ps(a, b, sum); }
+  GENAI_INLINE static U32 multiply_pairs(U32 a, U32 b) {
+    return U32(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  }
   GENAI_INLINE static U16 load_i8(const uint8_t* from) {
     return U16(_mm512_cvtepi8_epi16(load<__m256i>(from)));
   }

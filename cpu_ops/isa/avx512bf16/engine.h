@@ -37,6 +37,7 @@ constexpr Bf16Table kBf16Table = [] {
 template <Dtype kType>
 struct Bf16Widener {
   static constexpr float kUnit = 1.0f;
+  static constexpr int kVectors = 2;
 
   GENAI_INLINE void operator()(const uint8_t* from, Avx512::F32* pair) const {
     // The unpacks work within 128-bit lanes, so this order makes their results consecutive.
@@ -63,6 +64,7 @@ struct Bf16Widener {
 template <>
 struct Bf16Widener<Dtype::bf16> {
   static constexpr float kUnit = 1.0f;
+  static constexpr int kVectors = 2;
 
   GENAI_INLINE void operator()(const uint8_t* from, Avx512::F32* pair) const {
     pair[0] = load<Avx512::F32>(from);
@@ -74,12 +76,13 @@ struct Bf16Engine {
   using Isa = Avx512;
   using F32 = Isa::F32;
   static constexpr int kElementsPerWord = 2;
+  static constexpr bool kInteger = false;
 
   template <Dtype kType>
   using Widener = Bf16Widener<kType>;
 
-  GENAI_INLINE static F32 multiply_add(F32 a, F32 b, F32 sum) {
-    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  GENAI_INLINE static F32 multiply_add(F32 x, F32 w, F32 sum) {
+    return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(w));
   }
 };
 

@@ -1,6 +1,7 @@
 // AVX-512 with the BF16 and VBMI instructions: Zen 4 and later.
+#include "cpu_ops/kernels.h"
 #include "cpu_ops/isa/avx512bf16/engine.h"
-#include "cpu_ops/isa/common/table.h"
+#include "cpu_ops/isa/common/gemm_table.h"
 
 namespace genai_ops::cpu {
 namespace {
@@ -17,6 +18,6 @@ constexpr Blocking kBlocking{.lanes = 16,
 
 }  // namespace
 
-constinit const Kernels kAvx512Bf16Kernels = make_kernels<Bf16Engine, kBlocking>();
+constinit const GemmKernels kAvx512Bf16Floats = gemm_kernels<Bf16Engine, kBlocking>();
 
 }  // namespace genai_ops::cpu

@@ -12,6 +12,21 @@ constexpr uint32_t kSignBit = 0x80000000u;
 constexpr uint32_t kInfinityBits = 0x7F800000u;
 constexpr uint32_t kNanBits = 0x7FC00000u;
 
+template <class Visit>
+constexpr void for_each_fp8(Visit visit) {
+  visit.template operator()<Dtype::e4m3fn>();
+  visit.template operator()<Dtype::e4m3fnuz>();
+  visit.template operator()<Dtype::e5m2>();
+  visit.template operator()<Dtype::e5m2fnuz>();
+}
+
+template <class Visit>
+constexpr void for_each_float(Visit visit) {
+  visit.template operator()<Dtype::bf16>();
+  visit.template operator()<Dtype::f16>();
+  visit.template operator()<Dtype::f32>();
+}
+
 constexpr uint32_t power_of_two_bits(int exponent) { return uint32_t(127 + exponent) << 23; }
 constexpr float power_of_two(int exponent) {
   return __builtin_bit_cast(float, power_of_two_bits(exponent));

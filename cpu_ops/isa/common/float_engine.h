@@ -11,18 +11,19 @@ struct FloatEngine {
   using Isa = Primitives;
   using F32 = typename Isa::F32;
   static constexpr int kElementsPerWord = 1;
+  static constexpr bool kInteger = false;
 
   template <Dtype kType>
   struct Widener {
     static constexpr float kUnit = kFloatUnit<kType>;
+    static constexpr int kVectors = 2;  // Of words, from each call.
 
-    // Fills two vectors of words.
     GENAI_INLINE void operator()(const uint8_t* from, F32* pair) const {
       load_float_pair<Isa, kType>(from, pair);
     }
   };
 
-  GENAI_INLINE static F32 multiply_add(F32 a, F32 b, F32 sum) { return Isa::fma(a, b, sum); }
+  GENAI_INLINE static F32 multiply_add(F32 x, F32 w, F32 sum) { return Isa::fma(x, w, sum); }
 };
 
 }  // namespace

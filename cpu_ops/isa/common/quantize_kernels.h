@@ -1,18 +1,20 @@
-// The quantization micro-kernels, for one row each. kernels.h has their contracts.
+// The quantize and dequantize micro-kernels. quantize/kernels.h has their contracts.
 #pragma once
 
 #include <type_traits>
 
 #include "core/random.h"
 #include "cpu_ops/isa/common/convert.h"
-#include "cpu_ops/kernels.h"
+#include "cpu_ops/quantize/kernels.h"
 
 namespace genai_ops::cpu {
 namespace {
 
+constexpr int64_t kScanAhead = 2048;
+
 // Without their signs, floats order as their bits do, with NaN on top.
 template <class Isa, Dtype kType>
-float amax(const uint8_t* x, int64_t count) {
+GENAI_INLINE int32_t amax_bits(const uint8_t* x, int64_t count) {
   using Int = std::conditional_t<kType == Dtype::f32, int32_t, int16_t>;
   using Ints = Vector<Int, sizeof(typename Isa::F32) / sizeof(Int)>;
   using I32 = typename Isa::I32;
@@ -31,7 +33,31 @@ float amax(const uint8_t* x, int64_t count) {
   if constexpr (kType != Dtype::f32) {
     bits = max(bits, I32(load_floats<Isa, kType>(lanes + kBytes / 2)));
   }
-  return __builtin_bit_cast(float, reduce(bits, [](I32 a, I32 b) { return max(a, b); }));
+  return reduce(bits, [](I32 a, I32 b) { return max(a, b); });
+}
+
+template <class Isa, Dtype kType>
+void raise_amaxes(const uint8_t* x, int64_t count, int64_t run, float* amaxes) {
+  using I32 = typename Isa::I32;
+  constexpr int64_t kSize = size_of(kType);
+  if (run > 1) {
+    for (int64_t at = 0; at < count; at += run, ++amaxes) {
+      const int32_t bits = amax_bits<Isa, kType>(x + at * kSize, min(run, count - at));
+      store(amaxes, max(bits, load<int32_t>(amaxes)));
+    }
+    return;
+  }
+  const auto raise = [&](const uint8_t* from, float* to) {
+    store(to, max(I32(load_floats<Isa, kType>(from)) & 0x7FFFFFFF, load<I32>(to)));
+  };
+  int64_t at = 0;
+  for (; at + Isa::kLanes <= count; at += Isa::kLanes) {
+    prefetch_l1(x + at * kSize + kScanAhead);
+    raise(x + at * kSize, amaxes + at);
+  }
+  if (at < count) {
+    raise(Padded<Isa::kLanes * kSize>(x + at * kSize, (count - at) * kSize).bytes, amaxes + at);
+  }
 }
 
 // Moves a magnitude to one of its two neighbours in the format, the nearer one more often.
@@ -79,29 +105,52 @@ void encode(const EncodeArgs& arguments) {
   using U32 = typename Isa::U32;
   using I32 = typename Isa::I32;
   static constexpr Fp8Format kFormat = fp8_format(kFp8);
+  constexpr int64_t kSize = size_of(kType);
   const EncodeArgs args = arguments;  // A copy, which the stores cannot alias.
-  const auto encode_all = [&](auto codes_of) {
-    map_runs<Isa::kLanes, size_of(kType), 1>(
-        args.x, args.q, args.count, [&](const uint8_t* from, uint8_t* to, int64_t at) {
-          prefetch_l2(args.next_x + at * size_of(kType));
-          Isa::store_u8(to, codes_of(load_floats<Isa, kType>(from), at));
+  const auto encode_part = [&](int64_t first, int64_t count, auto codes_of) {
+    const uint8_t* const x = args.x + first * kSize;
+    map_runs<Isa::kLanes, kSize, 1>(
+        x, args.q + first, count, [&](const uint8_t* from, uint8_t* to, int64_t at) {
+          prefetch_l2(x + at * kSize + args.ahead);
+          Isa::store_u8(to, codes_of(load_floats<Isa, kType>(from), first + at));
         });
   };
-  // The usual row has no NaN and nothing to saturate: up to 1% over still rounds to the largest.
-  if (!kStochastic && args.scale > 0x1p-60f && args.scale < 0x1p60f &&
-      args.amax <= args.scale * kFormat.largest * 1.01f) {
-    const F32 scale = splat<F32>(args.scale), reciprocal = splat<F32>(1 / args.scale);
-    return encode_all([&](F32 x, int64_t) {
-      return encode_signed<Isa, kFp8>(divide<Isa>(F32(U32(x) & ~kSignBit), scale, reciprocal), x);
-    });
-  }
-  encode_all([&](F32 x, int64_t at) {
-    const F32 value = x / args.scale;
+  const auto any_codes = [&](F32 x, F32 factor, int64_t at) {
+    const F32 value = args.multiplies ? x * factor : x / factor;
     F32 magnitude = F32(min(I32(U32(value) & ~kSignBit), I32(splat<F32>(kFormat.largest))));
-    if constexpr (kStochastic) magnitude = round_randomly<Isa, kFp8>(magnitude, args.key, at);
+    if constexpr (kStochastic) {
+      magnitude = round_randomly<Isa, kFp8>(magnitude, args.key, args.first_column + at);
+    }
     const U32 nan = splat<U32>(kFormat.fnuz ? 0x80u : 0x7Fu);
     return value == value ? encode_signed<Isa, kFp8>(magnitude, value) : nan;
-  });
+  };
+  if (args.run == 1) {
+    return encode_part(0, args.count, [&](F32 x, int64_t at) {
+      return any_codes(x, load<F32>(args.factors + at), at);
+    });
+  }
+
+  // The usual run has no NaN and nothing to saturate: up to 1% over still rounds to the largest.
+  constexpr float kLimit = kFormat.largest * 1.01f;
+  for (int64_t first = 0, i = 0; first < args.count; first += args.run, ++i) {
+    const int64_t count = min(args.run, args.count - first);
+    const float amax = args.amaxes[i], factor = args.factors[i];
+    const F32 factors = splat<F32>(factor);
+    if (!kStochastic && args.multiplies && amax * factor <= kLimit) {
+      encode_part(first, count, [&](F32 x, int64_t) {
+        return encode_signed<Isa, kFp8>(F32(U32(x) & ~kSignBit) * factors, x);
+      });
+    } else if (!kStochastic && !args.multiplies && factor > 0x1p-60f && factor < 0x1p60f &&
+               amax <= factor * kLimit) {
+      const F32 reciprocal = splat<F32>(1 / factor);
+      encode_part(first, count, [&](F32 x, int64_t) {
+        return encode_signed<Isa, kFp8>(divide<Isa>(F32(U32(x) & ~kSignBit), factors, reciprocal),
+                                        x);
+      });
+    } else {
+      encode_part(first, count, [&](F32 x, int64_t at) { return any_codes(x, factors, at); });
+    }
+  }
 }
 
 template <class Isa, Dtype kFp8>

@@ -69,7 +69,9 @@ inline float flushed_float(uint32_t bits) {
   return __builtin_bit_cast(float, bits & 0x7F800000 ? bits : bits & 0x80000000);
 }
 
-inline void _tile_dpbf16ps(int sums_index, int a_index, int b_index) {
+// sums[m][n] = add(sums[m][n], row m of a, column n of b), for each word of the sums.
+template <class Add>
+void multiply_tiles(int sums_index, int a_index, int b_index, Add add) {
   require_of_tiles(sums_index != a_index && sums_index != b_index && a_index != b_index,
                    "the three tiles are not distinct");
   EmulatedTile& sums = configured_tile(sums_index);
@@ -79,16 +81,34 @@ inline void _tile_dpbf16ps(int sums_index, int a_index, int b_index) {
       "the tiles' shapes do not match");
   for (int m = 0; m < sums.rows; ++m) {
     for (int n = 0; n < sums.row_bytes / 4; ++n) {
-      float even = 0, odd = 0;
-      for (int k = 0; k < b.rows; ++k) {
-        even += flushed_float(a.words[m][k] << 16) * flushed_float(b.words[k][n] << 16);
-        odd +=
-            flushed_float(a.words[m][k] & 0xFFFF0000) * flushed_float(b.words[k][n] & 0xFFFF0000);
-      }
-      sums.words[m][n] =
-          __builtin_bit_cast(uint32_t, flushed_float(sums.words[m][n]) + (even + odd));
+      sums.words[m][n] = add(sums.words[m][n], a.words[m], b, n);
     }
   }
+}
+
+inline void _tile_dpbf16ps(int sums, int a, int b) {
+  multiply_tiles(
+      sums, a, b, [](uint32_t sum, const uint32_t* row, const EmulatedTile& other, int n) {
+        float even = 0, odd = 0;
+        for (int k = 0; k < other.rows; ++k) {
+          even += flushed_float(row[k] << 16) * flushed_float(other.words[k][n] << 16);
+          odd += flushed_float(row[k] & 0xFFFF0000) * flushed_float(other.words[k][n] & 0xFFFF0000);
+        }
+        return __builtin_bit_cast(uint32_t, flushed_float(sum) + (even + odd));
+      });
+}
+
+// Unsigned bytes of a, signed bytes of b.
+inline void _tile_dpbusd(int sums, int a, int b) {
+  multiply_tiles(sums, a, b,
+                 [](uint32_t sum, const uint32_t* row, const EmulatedTile& other, int n) {
+                   for (int k = 0; k < other.rows; ++k) {
+                     for (int shift = 0; shift < 32; shift += 8) {
+                       sum += uint8_t(row[k] >> shift) * int8_t(other.words[k][n] >> shift);
+                     }
+                   }
+                   return sum;
+                 });
 }
 
 }  // namespace

@@ -53,6 +53,14 @@ inline __m512 flushing_dot_product(__m512 sum, __m512bh a, __m512bh b) {
   return simde_mm512_dpbf16_ps(sum, flushed(a), flushed(b));
 }
 
+// The hardware's sums wrap around, where SIMDe's would overflow a signed integer.
+inline __m512i wrapping_dot_product(__m512i sum, __m512i a, __m512i b) {
+  const __m512i products = simde_mm512_dpbusd_epi32(__m512i{}, a, b);
+  return __m512i(Vector<uint32_t, 16>(sum) + Vector<uint32_t, 16>(products));
+}
+
+#undef _mm512_dpbusd_epi32
+#define _mm512_dpbusd_epi32 wrapping_dot_product
 #undef _mm512_dpbf16_ps
 #define _mm512_dpbf16_ps flushing_dot_product
 #undef _mm256_fmadd_ps

@@ -4,7 +4,10 @@
 #endif
 
 #include "cpu_ops/isa/common/float_engine.h"
-#include "cpu_ops/isa/common/table.h"
+#include "cpu_ops/isa/common/gemm_table.h"
+#include "cpu_ops/isa/common/int16_engine.h"
+#include "cpu_ops/isa/common/quantize_table.h"
+#include "cpu_ops/kernels.h"
 
 namespace genai_ops::cpu {
 namespace {
@@ -27,6 +30,10 @@ struct Generic : VectorTypes<4> {
   static constexpr int kRegisters = 32;
 
   GENAI_INLINE static F32 fma(F32 a, F32 b, F32 sum) { return vfmaq_f32(sum, a, b); }
+  GENAI_INLINE static U32 multiply_pairs(U32 a, U32 b) {
+    const int16x8_t x = vreinterpretq_s16_u32(a), y = vreinterpretq_s16_u32(b);
+    return U32(vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+  }
   GENAI_INLINE static U16 load_i8(const uint8_t* from) {
     return U16(vmovl_s8(load<int8x8_t>(from)));
   }
@@ -46,6 +53,11 @@ struct Generic : VectorTypes<4> {
   static constexpr bool kFused = false;
 
   GENAI_INLINE static F32 fma(F32 a, F32 b, F32 sum) { return a * b + sum; }
+  // The halves hold int8 values, so their products fit 16 bits.
+  GENAI_INLINE static U32 multiply_pairs(U32 a, U32 b) {
+    const U32 products = U32(U16(a) * U16(b));
+    return U32((I32(products << 16) >> 16) + (I32(products) >> 16));
+  }
   GENAI_INLINE static U16 load_i8(const uint8_t* from) {
     return U16(__builtin_convertvector(load<Vector<int8_t, 8> >(from), Vector<int16_t, 8>));
   }
@@ -83,6 +95,9 @@ constexpr Blocking kBlocking{.lanes = 4,
 
 }  // namespace
 
-constinit const Kernels kGenericKernels = make_kernels<FloatEngine<Generic>, kBlocking>();
+constinit const GemmKernels kGenericFloats = gemm_kernels<FloatEngine<Generic>, kBlocking>();
+constinit const GemmKernels kGenericIntegers =
+    gemm_kernels<Int16Engine<Generic>, with_elements_per_word(kBlocking, 2)>();
+constinit const QuantizeKernels kGenericQuantize = quantize_kernels<Generic>();
 
 }  // namespace genai_ops::cpu

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import genai_ops
-from genai_ops.bench.measure import NotMeasured
+from genai_ops.bench.case import NotMeasured
 from genai_ops.nn.convert import holds_fp8
 
 _PROMPT = "Explain in a few sentences why the sky is blue."

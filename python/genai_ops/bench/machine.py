@@ -30,7 +30,7 @@ def instruction_set() -> str:
     backend = backend_for(torch.empty(0, device="cpu"))
     if isinstance(backend, str):
         raise RuntimeError(backend)
-    return backend.target_name
+    return backend.variant
 
 
 def description() -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from genai_ops.bench import machine
-from genai_ops.bench.cases import Case, Shape
+from genai_ops.bench.case import Case, NotMeasured, Shape, require_memory
 from genai_ops.bench.timing import Run, fits_in_cache, front_runners, race
 
 
@@ -26,18 +26,6 @@ class Row:
     @property
     def ratio(self) -> float:
         return self.peer / self.ours
-
-
-class NotMeasured(Exception):
-    """A case cannot run on this machine."""
-
-
-def require_memory(shape: Shape) -> None:
-    # Five contenders rotate a copy or more of the weight, and the largest hold it in fp32.
-    m, n, k = shape
-    needed = 24 * n * k + 12 * m * (n + k) + 5 * machine.cold_bytes()
-    if needed > machine.available_memory():
-        raise NotMeasured(f"{shape} needs about {needed / 2**30:,.0f} GiB, more than is free")
 
 
 def _usable_peers(case: Case) -> dict[str, Run]:

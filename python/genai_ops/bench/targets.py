@@ -9,10 +9,11 @@ from functools import partial
 
 import torch
 
-from genai_ops.bench import cases, language_model, machine
-from genai_ops.bench.cases import CASES, Shape
-from genai_ops.bench.measure import NotMeasured, Row, measure
-from genai_ops.bench.timing import race
+from genai_ops.bench import gemm_cases, language_model, machine, quantize_cases
+from genai_ops.bench.case import NotMeasured, Shape
+from genai_ops.bench.cases import CASES
+from genai_ops.bench.measure import Row, measure
+from genai_ops.bench.timing import Run, race
 
 Job = Callable[[], Row]
 
@@ -22,30 +23,46 @@ _LEAST_RATIO_BY_M = {
     "Fp8Linear": {1: 1.8, 4: 1.5, 16: 1.25, 64: 1.05, 512: 0.95},
     "f8f8bf16_rowwise": {1: 1.6, 512: 0.9},
     "bf16bf16bf16": dict.fromkeys((1, 4, 16, 64, 512), 0.95),
+    "f8f8bf16_blockwise": dict.fromkeys((1, 16, 512), 0.9),
+    "f8f8bf16_groupwise": dict.fromkeys((1, 16, 512), 0.9),
+    "i8i8bf16": dict.fromkeys((1, 16, 512), 0.95),
     "quantize_fp8_row": {2048: 2.5},
 }
+_QUANTIZERS = [op for op in quantize_cases.CASES if op not in ("quantize_fp8_row", "silu_mul")]
+_EXPERTS_SHAPE = Shape(48, 1408, 2048)
 
 
-def _bandwidth(threads: int, seconds: float) -> Row:
-    """The peer only reads as many bytes as the weight has."""
-    shape, size = Shape(1, _SIDE, _SIDE), machine.cold_bytes()
+def _bandwidth(op: str, shape: Shape, threads: int, seconds: float) -> Row:
+    """The peer only reads as many bytes as the op must read and write, in torch's fastest way."""
+    size = machine.cold_bytes()
+    data, vector = torch.ones(size // 16384, 4096), torch.ones(4096)
+    readers: dict[str, Run] = {
+        "sum": data.sum,
+        "mv": lambda: data.mv(vector),
+        "amax": lambda: data.amax(dim=1),
+    }
     with machine.using_threads(threads):
-        case = cases.fp8_linear(shape)
-        times = race({"ours": case.ours, **cases.memory_readers(size)}, seconds)
+        case = CASES[op](shape)
+        times = race({"ours": case.ours, **readers}, seconds)
     ours = times.pop("ours")
-    rate = size / min(times.values())
-    return Row(
-        f"Fp8Linear {shape}",
-        threads,
-        ours,
-        case.cold_bytes / rate,
-        f"memory, {rate / 1e9:.1f} GB/s",
-    )
+    rate = data.nbytes / min(times.values())
+    least = (case.cold_bytes + case.written_bytes) / rate
+    return Row(f"{op} {shape}", threads, ours, least, f"memory, {rate / 1e9:.1f} GB/s")
+
+
+def _quantizer(op: str, threads: int, seconds: float) -> Row:
+    """Either of two targets will do. Gives the first that is met, or else the nearer."""
+    shape = Shape(_SIDE // 2, _SIDE, _SIDE)
+    compiled = replace(measure(op, CASES[op], shape, threads, seconds), target=2.0)
+    if compiled.ratio >= 2.0:
+        return compiled
+    memory = replace(_bandwidth(op, shape, threads, seconds), target=0.7)
+    return memory if memory.ratio / 0.7 > compiled.ratio / 2.0 else compiled
 
 
 def _scaling(seconds: float) -> Row:
     shape = Shape(512, _SIDE, _SIDE)
-    case = cases.fp8_linear(shape)
+    case = gemm_cases.fp8_linear(shape)
 
     def run(threads: int) -> None:
         with machine.using_threads(threads):
@@ -68,7 +85,7 @@ def _decoding(threads: int) -> Row:
 def _memory_growth(shape: Shape, threads: int) -> int:
     """How far the first call of a process raises its peak memory, the result included."""
     torch.set_num_threads(threads)
-    case = cases.fp8_linear(shape)
+    case = gemm_cases.fp8_linear(shape)
     machine.reset_peak_memory()
     before = machine.peak_memory()
     case.ours()
@@ -91,13 +108,17 @@ def jobs(thread_counts: list[int], seconds: float) -> Iterator[Job]:
         return lambda: replace(job(*args), target=target)
 
     for threads in thread_counts:
-        yield aiming_at(0.75, _bandwidth, threads, seconds)
+        yield aiming_at(0.75, _bandwidth, "Fp8Linear", Shape(1, _SIDE, _SIDE), threads, seconds)
         for op, least_by_m in _LEAST_RATIO_BY_M.items():
             for m, least in least_by_m.items():
                 shape = Shape(m, _SIDE, _SIDE)
                 yield aiming_at(least, measure, op, CASES[op], shape, threads, seconds)
+        for op in _QUANTIZERS:
+            yield partial(_quantizer, op, threads, seconds)
+        op = "f8f8bf16_rowwise_grouped_stacked"
+        yield aiming_at(2.0, measure, op, CASES[op], _EXPERTS_SHAPE, threads, seconds)
         tiny = Shape(1, 64, 64)
-        yield aiming_at(0.25, measure, "a call,", cases.call_overhead, tiny, threads, seconds)
+        yield aiming_at(0.25, measure, "a call,", gemm_cases.call_overhead, tiny, threads, seconds)
         yield aiming_at(1.6, _decoding, threads)
     yield aiming_at(1.8, _scaling, seconds)
     yield aiming_at(1.0, _scratch, max(thread_counts))

@@ -10,8 +10,9 @@ from functools import partial
 import torch
 
 from genai_ops.bench import machine, targets
-from genai_ops.bench.cases import CASES, Shape
-from genai_ops.bench.measure import NotMeasured, Row, measure
+from genai_ops.bench.case import NotMeasured, Shape
+from genai_ops.bench.cases import CASES
+from genai_ops.bench.measure import Row, measure
 from genai_ops.cli.output import Steps, complain, cpu_is_usable, new_table, show
 
 DEFAULT_SHAPES = [Shape(m, 4096, 4096) for m in (1, 4, 16, 64, 512)]
@@ -51,7 +52,12 @@ def _seconds(text: str) -> float:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--op", choices=CASES, help="default: Fp8Linear. quantize_fp8_row works on [M, K]")
+    add(
+        "--op",
+        choices=CASES,
+        metavar="OP",
+        help="one of %(choices)s (default: Fp8Linear). Quantizers work on [M, K]",
+    )
     add("--shapes", type=_shapes, metavar="MxNxK,...", help="default: N = K = 4096, M = 1 to 512")
     add("--threads", type=_thread_counts, metavar="T,...", help="default: torch's thread count")
     add("--seconds", type=_seconds, default=1.0, help="least time to spend on a row (default: 1)")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from genai_ops.bench import language_model
-from genai_ops.bench.measure import NotMeasured
+from genai_ops.bench.case import NotMeasured
 from genai_ops.cli import bench
 from genai_ops.cli.output import Steps, complain, cpu_is_usable, new_table, show
 

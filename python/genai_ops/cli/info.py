@@ -31,7 +31,11 @@ def run(_: argparse.Namespace) -> int:
         if isinstance(backend, str):
             status = f"unavailable: {backend}"
         else:
-            status = backend.target_name + ("" if backend.threaded else ", built without OpenMP")
+            status = backend.target_name
+            if backend.variant != backend.target_name:
+                status += f" ({backend.variant})"
+            if not backend.threaded:
+                status += ", built without OpenMP"
         lines[f"back end {name}"] = status
     lines["GPU back ends"] = "none in this release"
     for label, value in lines.items():

@@ -1,5 +1,6 @@
 """Modules that run on the FP8 kernels."""
 
-from genai_ops.nn.linear import RECIPES, Fp8Linear
+from genai_ops.nn._recipes import RECIPES
+from genai_ops.nn.linear import Fp8Linear
 
 __all__ = ["RECIPES", "Fp8Linear"]

@@ -7,7 +7,8 @@ from typing import Any, NoReturn, TypeVar, cast
 
 from torch import nn
 
-from genai_ops.nn.linear import Fp8Linear, check_convertible, check_recipe
+from genai_ops.nn._recipes import check_recipe
+from genai_ops.nn.linear import Fp8Linear, check_convertible
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -9,19 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from genai_ops import _core
+from genai_ops._dtypes import FLOAT_DTYPES, FP8_DTYPES
 from genai_ops._eager import is_unobserved
-from genai_ops._schemas import ops
+from genai_ops._registry import ops
 from genai_ops.nn._packing import pack, unpack
-from genai_ops.quantize import quantize_fp8_per_row
-
-RECIPES = ("rowwise", "weight-only")
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
-FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-
-
-def check_recipe(caller: str, recipe: str) -> None:
-    if recipe not in RECIPES:
-        raise ValueError(f"{caller}: recipe is {recipe!r}, but must be one of {RECIPES}")
+from genai_ops.nn._recipes import check_recipe, quantize_weight, scale_shape
 
 
 def check_convertible(caller: str, name: str, linear: nn.Module) -> None:
@@ -37,13 +29,18 @@ def check_convertible(caller: str, name: str, linear: nn.Module) -> None:
 
 
 class Fp8Linear(nn.Module):
-    """`nn.Linear` for inference, with an FP8 weight that has one scale for each output feature.
+    """`nn.Linear` for inference, with an FP8 weight.
 
-    The "rowwise" recipe quantizes each row of the input too, inside the GEMM; "weight-only"
-    multiplies the input as bf16. The output has the input's dtype: bf16, fp16 or fp32.
+    | recipe        | a weight scale for each | the input is quantized by |
+    | "rowwise"     | output feature          | row                       |
+    | "weight-only" | output feature          | nothing: it is bf16       |
+    | "groupwise"   | block of 128 × 128      | run of 128 in a row       |
+    | "tensorwise"  | weight                  | call                      |
+
+    The output has the input's dtype: bf16, fp16 or fp32.
 
     Make one with `from_float`, or construct one and load a state dict. That holds `weight`
-    (FP8 [N, K]), `weight_scale` (fp32 [N, 1]) and `bias`. `dtype` is the bias's.
+    (FP8 [N, K]), `weight_scale` (fp32, 2-D) and `bias`. `dtype` is the bias's.
     """
 
     packed_weight: Tensor
@@ -68,7 +65,8 @@ class Fp8Linear(nn.Module):
         self.in_features, self.out_features, self.recipe = in_features, out_features, recipe
         weight = torch.zeros(out_features, in_features, dtype=torch.float8_e4m3fn, device=device)
         self.register_buffer("packed_weight", pack(weight), persistent=False)
-        self.register_buffer("weight_scale", weight.new_ones(out_features, 1, dtype=torch.float32))
+        ones = weight.new_ones(scale_shape(recipe, out_features, in_features), dtype=torch.float32)
+        self.register_buffer("weight_scale", ones)
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
         self.register_parameter("bias", nn.Parameter(zeros, requires_grad=False) if bias else None)
 
@@ -78,8 +76,8 @@ class Fp8Linear(nn.Module):
         check_convertible("Fp8Linear.from_float", "linear", linear)
         out_features, in_features = linear.weight.shape
         layer = cls(in_features, out_features, bias=False, device="meta", recipe=recipe)
-        weight, scale = quantize_fp8_per_row(linear.weight.detach())
-        layer.packed_weight, layer.weight_scale = pack(weight), scale[:, None]
+        weight, layer.weight_scale = quantize_weight(recipe, linear.weight.detach())
+        layer.packed_weight = pack(weight)
         if linear.bias is not None:
             layer.bias = nn.Parameter(linear.bias.detach().clone(), requires_grad=False)
         return layer.train(linear.training)
@@ -100,7 +98,7 @@ class Fp8Linear(nn.Module):
             self.bias,
             self.out_features,
             self.in_features,
-            self.recipe == "rowwise",
+            self.recipe,
         )
 
     def extra_repr(self) -> str:
@@ -176,15 +174,18 @@ class Fp8Linear(nn.Module):
                 f"{prefix}weight has dtype {weight.dtype}, but Fp8Linear needs FP8; "
                 "load float weights before quantizing"
             )
-        for name, tensor, columns in (
-            ("weight", weight, self.in_features),
-            ("weight_scale", scale, 1),
+        sizes = (self.out_features, self.in_features)
+        for name, tensor, wanted in (
+            ("weight", weight, sizes),
+            ("weight_scale", scale, scale_shape(self.recipe, *sizes)),
         ):
             if not isinstance(tensor, Tensor):
                 return f"{prefix}{name} is missing; weight and weight_scale load only together"
-            if tensor.shape != (self.out_features, columns):
-                wanted = [self.out_features, columns]
-                return f"{prefix}{name} has shape {list(tensor.shape)}, but must be {wanted}"
+            if tensor.shape != wanted:
+                return (
+                    f"{prefix}{name} has shape {list(tensor.shape)}, but must be {list(wanted)} "
+                    f"in this {self.recipe} layer"
+                )
         return None
 
     def __getstate__(self) -> dict[str, Any]:

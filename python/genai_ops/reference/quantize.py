@@ -1,47 +1,12 @@
 """The quantize references. The ops give the same bytes."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_LOW_32 = 0xFFFFFFFF
-
-
-def _row_scale(x: Tensor, scale_ub: Tensor | None, floor: float, dtype: torch.dtype) -> Tensor:
-    amax = F.pad(x.abs(), (0, 1)).amax(dim=-1)  # The padding gives an empty row a maximum.
-    if scale_ub is not None:
-        amax = torch.minimum(amax, scale_ub.float().reshape(()))
-    # On a GPU, torch turns division by a Python number into multiplication by its reciprocal.
-    return amax.clamp(min=floor) / torch.full_like(amax, torch.finfo(dtype).max)
-
-
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Saturates, and gives every NaN the same sign, which arithmetic leaves to the CPU."""
-    largest = torch.finfo(dtype).max
-    return torch.where(x.isnan(), math.nan, x.clamp(-largest, largest)).to(dtype)
-
-
-def _scramble(bits: Tensor) -> Tensor:
-    for _ in range(2):
-        bits = ((bits ^ (bits >> 16)) * 0x45D9F3B) & _LOW_32
-    return bits ^ (bits >> 16)
-
-
-def _round_randomly(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounds to the format's values, with the random bits that core/random.h defines."""
-    seed = x.new_empty((), dtype=torch.int64).random_() & _LOW_32
-    rows = torch.arange(x.shape[:-1].numel(), device=x.device).reshape(*x.shape[:-1], 1)
-    keys = _scramble((_scramble(rows) + seed) & _LOW_32)
-    noise = _scramble(_scramble(torch.arange(x.shape[-1], device=x.device)) ^ keys) >> 16
-
-    info = torch.finfo(dtype)
-    mantissa_bits = 3 if dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz) else 2
-    magnitude = x.abs().clamp(max=info.max).double()
-    exponent = torch.frexp(magnitude.clamp(min=info.smallest_normal)).exponent - 1
-    spacing = 2.0 ** (exponent - mantissa_bits)
-    return ((magnitude / spacing + noise / 65536).floor() * spacing).float().copysign(x)
+from genai_ops._dtypes import DEFAULT_FP8
+from genai_ops.reference._layouts import spread_scales
+from genai_ops.reference._rounding import cast, divisor, multiplier, round_randomly, row_amax
 
 
 def quantize_fp8_row(
@@ -58,10 +23,10 @@ def quantize_fp8_row(
         rows = torch.arange(a.shape[-2], device=a.device)
         is_padding = rows >= zero_start_index_M.reshape(*a.shape[:-2], 1)
         x = x.masked_fill(is_padding[..., None], 0)
-    scale = _row_scale(x, scale_ub, 1e-12 if eps_opt is None else eps_opt, torch.float8_e4m3fn)
+    scale = divisor(row_amax(x), scale_ub, 1e-12 if eps_opt is None else eps_opt)
     scaled = F.pad(x / scale[..., None], (0, -a.shape[-1] % (align_rows_to or 1)))
     device = output_device or a.device
-    return _cast(scaled, torch.float8_e4m3fn).to(device), scale.to(device)
+    return cast(scaled).to(device), scale.to(device)
 
 
 def quantize_fp8_per_row(
@@ -71,11 +36,95 @@ def quantize_fp8_per_row(
     output_dtype: torch.dtype | None = None,
     stochastic_rounding: bool = False,
 ) -> list[Tensor]:
-    dtype = output_dtype or torch.float8_e4m3fn
-    scale = _row_scale(input.float(), scale_ub, 1 / 512, dtype)
+    dtype = output_dtype or DEFAULT_FP8
+    scale = divisor(row_amax(input.float()), scale_ub, dtype=dtype)
     scaled = input.float() / scale[..., None]
-    return [_cast(_round_randomly(scaled, dtype) if stochastic_rounding else scaled, dtype), scale]
+    return [cast(round_randomly(scaled, dtype) if stochastic_rounding else scaled, dtype), scale]
 
 
 def dequantize_fp8_row(xq: Tensor, x_scale: Tensor) -> Tensor:
     return (xq.float() * x_scale.reshape(*xq.shape[:-1], 1)).to(torch.bfloat16)
+
+
+def quantize_fp8_per_col(
+    input: Tensor, bs: Tensor | None = None, scale_ub: Tensor | None = None
+) -> list[Tensor]:
+    scale = divisor(row_amax(input.float().movedim(0, -1)), scale_ub)
+    return [cast(input.float() / scale), scale]
+
+
+def quantize_fp8_per_tensor(
+    input: Tensor,
+    bs: Tensor | None = None,
+    scale_ub: Tensor | None = None,
+    stochastic_rounding: bool = False,
+) -> list[Tensor]:
+    scale = get_fp8_per_tensor_scale(input, bs, scale_ub)
+    return [quantize_fp8_per_tensor_fixed_scale(input, scale, bs, stochastic_rounding), scale]
+
+
+def quantize_fp8_tensor(
+    input: Tensor,
+    bs: Tensor | None = None,
+    scale_ub: Tensor | None = None,
+    stochastic_rounding: bool = False,
+    use_triton: bool = True,
+) -> tuple[Tensor, Tensor]:
+    q, scale = quantize_fp8_per_tensor(input, bs, scale_ub, stochastic_rounding)
+    return q, scale
+
+
+def get_fp8_per_tensor_scale(
+    input: Tensor, bs: Tensor | None = None, scale_ub: Tensor | None = None
+) -> Tensor:
+    counted = input if bs is None else input[: int(bs)]
+    return divisor(row_amax(counted.float().flatten()), scale_ub)
+
+
+def quantize_fp8_per_tensor_fixed_scale(
+    input: Tensor, scale: Tensor, bs: Tensor | None = None, stochatic_rounding: bool = False
+) -> Tensor:
+    scaled = torch.atleast_1d(input).float() / scale.reshape(())
+    return cast(round_randomly(scaled) if stochatic_rounding else scaled).reshape(input.shape)
+
+
+def quantize_fp8_block(
+    x: Tensor,
+    block_m: int = 256,
+    block_k: int = 256,
+    scale_ub: Tensor | None = None,
+    use_triton: bool = True,
+    output_device: torch.device | str | None = None,
+    k_major: bool = True,
+) -> tuple[Tensor, Tensor]:
+    m, k = x.shape[:-1].numel(), x.shape[-1]
+    block_m, block_k = min(block_m, max(m, 1)), min(block_k, max(k, 1))
+    padded = F.pad(x.float().reshape(m, k), (0, -k % block_k, 0, -m % block_m))
+    blocks = padded.reshape(-(-m // block_m), block_m, -(-k // block_k), block_k)
+    factor = multiplier(blocks.abs().amax(dim=(1, 3)), scale_ub)
+    q = cast(x.float() * spread_scales(factor, x, block_m, block_k))
+    scale = (factor if k_major else factor.T).reciprocal().contiguous()
+    return q.to(output_device), scale.to(output_device)
+
+
+def quantize_fp8_group(
+    x: Tensor,
+    group_size: int = 128,
+    scale_ub: Tensor | None = None,
+    m_sizes: Tensor | None = None,
+    k_major: bool = True,
+    use_triton: bool = True,
+    output_device: torch.device | str | None = None,
+) -> tuple[Tensor, Tensor]:
+    q, scale = quantize_fp8_block(x, 1, group_size, scale_ub, True, output_device, k_major)
+    if m_sizes is None:
+        return q, scale
+    by_row = scale if k_major else scale.T
+    groups = by_row.split([*m_sizes.tolist(), len(by_row) - int(m_sizes.sum())])
+    return q, torch.cat([group.T.flatten() for group in groups]).reshape(scale.shape)
+
+
+def dequantize_fp8_block(
+    xq: Tensor, x_scale: Tensor, block_m: int = 256, block_k: int = 256
+) -> Tensor:
+    return (xq.float() * spread_scales(x_scale, xq, block_m, block_k)).to(torch.bfloat16)

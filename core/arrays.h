@@ -1,0 +1,58 @@
+// Views of memory, as the problem descriptors hold them. None promises any alignment, not even the
+// element's own.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+
+namespace genai_ops {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class T>
+static inline T read(const uint8_t* array, int64_t index = 0) {
+  T value;
+  __builtin_memcpy(&value, array + index * int64_t{sizeof(T)}, sizeof(T));
+  return value;
+}
+
+// Rows of adjacent elements. An empty matrix may have no data.
+struct Matrix {
+  uint8_t* data;
+  int64_t row_bytes;  // From one row to the next. Rows of an input may overlap.
+
+  uint8_t* row(int64_t index) const { return data + index * row_bytes; }
+};
+
+// One fp32 multiplier for each block of a matrix.
+struct Scales {
+  uint8_t* data;
+  int64_t row_bytes, depth_bytes;  // To the block below, and to the next one along the row.
+
+  uint8_t* at(int64_t row, int64_t depth = 0) const {
+    return data + row * row_bytes + depth * depth_bytes;
+  }
+  float get(int64_t row, int64_t depth = 0) const { return read<float>(at(row, depth)); }
+  void set(int64_t row, int64_t depth, float value) const {
+    __builtin_memcpy(at(row, depth), &value, sizeof(value));
+  }
+};
+
+// Adjacent int32 or int64 values. The core can check them only where they are on the host, so a
+// back end clamps them.
+struct Counts {
+  const uint8_t* data;
+  Dtype dtype;
+
+  int64_t operator[](int64_t index) const {
+    return dtype == Dtype::i32 ? read<int32_t>(data, index) : read<int64_t>(data, index);
+  }
+  int64_t clamped(int64_t index, int64_t least, int64_t most) const {
+    const int64_t value = (*this)[index];
+    return value < least ? least : value > most ? most : value;
+  }
+};
+
+}  // namespace genai_ops

@@ -1,0 +1,69 @@
+// The operands of a GEMM, however an op names, scales and groups them. An op describes them step by
+// step, each step checking its arguments, and then runs.
+#pragma once
+
+#include "core/arguments.h"
+
+namespace genai_ops {
+
+class Gemm {
+ public:
+  Gemm(Call& call, Tensor x, Tensor w);
+  // FP8 operands named XQ and WQ.
+  static Gemm fp8(Call& call, nb::handle xq, nb::handle wq);
+  // bf16 operands named X and W.
+  static Gemm bf16(Call& call, nb::handle x, nb::handle w);
+
+  const Tensor& x() const { return x_; }
+  const Tensor& w() const { return w_; }
+  const Shape& y_shape() const { return y_shape_; }
+
+  // The form comes first.
+  Gemm& plain();                                        // X [..., K], W [N, K]
+  Gemm& packed(int64_t n, int64_t k);                   // The same, with W in WeightLayout::packed.
+  Gemm& preshuffled();                                  // The same, with W from ck_preshuffle.
+  Gemm& batched();                                      // X [G, M, K], W [G, N, K]
+  Gemm& padded(nb::handle valid_rows, bool zero_rest);  // The same, with fewer rows in use.
+  Gemm& stacked(nb::handle sizes);                      // X [sum of M, K], W [G, N, K]
+  Gemm& cut_at(nb::handle offsets);  // As torch._grouped_mm: the ranks say what is cut.
+
+  // Then the scales and the bias.
+  Gemm& row_scales(Tensor x_scale, Tensor w_scale);
+  Gemm& row_scales(nb::handle x_scale, nb::handle w_scale);
+  Gemm& weight_scales(nb::handle w_scale);
+  Gemm& tensor_scale(nb::handle scale);
+  Gemm& block_scales(nb::handle x_scale, nb::handle w_scale, ScaleBlocks blocks, bool k_first);
+  Gemm& stacked_groupwise_scales(nb::handle x_scale, nb::handle w_scale);
+  Gemm& bias(nb::handle bias);
+
+  nb::object run(Dtype y_dtype);
+  // Checks a bf16 tensor of the caller's, and writes into it.
+  void run_into(nb::handle output, const char* name);
+
+  // For ops that launch several at once: the group that writes to `y`, and the types to match.
+  GemmGroup lower(Matrix y, Dtype y_dtype);
+
+  GemmProblem problem{};
+  GemmGroup group{};
+
+ private:
+  static constexpr int64_t kCostlyCopy = 1 << 20;  // Copying this many weights earns a warning.
+
+  void set_sizes(int64_t m, int64_t n, int64_t k);
+  void split(Cut cut, int64_t count);
+  void read_sizes(nb::handle sizes, const char* name);
+  void pad_blocks(int64_t block_depth);
+  Matrix weights();
+  void launch(Tensor& y);
+  std::string w_label() const;
+
+  Call& call_;
+  Tensor x_, w_;
+  std::optional<Tensor> x_scale_, w_scale_, bias_, sizes_;
+  std::optional<Split> split_;
+  Shape y_shape_;
+  // Whether the first dimension counts the groups.
+  bool x_by_group_ = false, w_by_group_ = false, y_by_group_ = false;
+};
+
+}  // namespace genai_ops

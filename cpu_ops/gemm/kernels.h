@@ -1,0 +1,123 @@
+// The contracts of the GEMM micro-kernels.
+//
+// Operands are widened into 32-bit "words". A word holds one fp32, two bf16, two int16 or four
+// int8, as the CPU multiplies them, so the loop nest is the same for all. Sums of integers are
+// int32, though they are stored in arrays of float.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problems.h"
+#include "cpu_ops/by_dtype.h"
+
+namespace genai_ops::cpu {
+
+using Word = uint32_t;
+
+inline constexpr int64_t kCacheLine = 64;
+inline constexpr int64_t kStep = kPackDepth;  // Widened rows are padded with zeros to a multiple.
+inline constexpr int kDotColumns = kPackRows;
+inline constexpr int kMaxDotRows = 6;
+inline constexpr int kMaxTilePanels = 2;
+inline constexpr int64_t kTileUnroll = 16;
+
+// A plain or packed operand, seen as bundles of kPackRows rows that advance kStep elements a step.
+struct Rows {
+  const uint8_t* data;
+  int64_t bundle_bytes, row_bytes, step_bytes;
+
+  [[gnu::always_inline]] const uint8_t* row(uint64_t index) const {
+    return data + int64_t(index / kPackRows) * bundle_bytes +
+           int64_t(index % kPackRows) * row_bytes;
+  }
+};
+
+// Rows [first, first + count) of an operand, `depth` elements of each.
+struct Strip {
+  Rows rows;
+  int64_t first, count, depth;
+};
+
+// Scales that vary along K. The part of a sum that lies in block b of K is multiplied by
+// x[b * x_stride + i] and by the fp32 at w[j] + b * w_bytes.
+struct DepthScales {
+  const float* x;  // Null if there are none.
+  int64_t x_stride;
+  const uint8_t* const* w;
+  int64_t w_bytes;
+};
+
+// Few rows of x: sums[i][j] = x[i] . w[j], with w widened in registers.
+struct DotArgs {
+  const Word* x;  // A cache line that is the kernel's own follows each row.
+  int64_t x_stride;
+  Strip w;
+  float* sums;
+  int64_t sums_stride;
+  DepthScales scales;
+  int64_t block_steps;  // In a block of K.
+};
+
+// Many rows of x: sums[panel][j][lane] += x[panel][.][lane] . w[j], over `words` words.
+struct TileArgs {
+  const Word* x;
+  int64_t x_stride;  // From one panel to the next.
+  const Word* w;     // Blocking::strip_rows rows, Blocking::strip_stride() apart.
+  int64_t words;
+  float* sums;
+  int64_t sums_stride;  // From one panel to the next.
+  bool accumulate;
+  DepthScales scales;
+  int64_t block;  // Of K. It holds all the words.
+  // Fetched between the multiplications, so that memory and arithmetic overlap. The kernel removes
+  // the rows that it has fetched.
+  Strip next_w;
+};
+
+// y = sums * unit * x_scale * w_scale + bias, for one row.
+struct FinishArgs {
+  const float* sums;  // This and the next two are readable up to a whole vector.
+  const float* w_scale;
+  const float* bias;
+  float unit, x_scale;
+  uint32_t excess;  // To take from sums of integers.
+  uint8_t* y;
+  int64_t count;
+};
+
+struct Blocking {
+  int lanes;              // Words in a vector, and so rows of x in a panel.
+  int elements_per_word;  // 1, 2 or 4.
+  int dot_rows;           // Rows of x whose sums a dot kernel holds in registers.
+  int dot_limit;          // The largest M for which dot kernels beat tile kernels.
+  int strip_rows;         // Rows of w in a tile.
+  int strip_words;        // A widened strip of w stays in L1.
+  int block_rows;         // block_rows x strip_words of x stay in L2,
+  int block_columns;      // and so do block_rows x block_columns sums.
+
+  // One line more than a row needs, so that the rows fall in different cache sets.
+  [[gnu::always_inline]] constexpr int64_t strip_stride() const {
+    return strip_words + kCacheLine / int64_t{sizeof(Word)};
+  }
+};
+
+struct GemmKernels {
+  Blocking blocking;
+
+  // Widened values are the true ones divided by `unit`, a power of two.
+  ByDtype<float> unit;
+  int w_offset;  // Added to each widened weight, where the CPU multiplies unsigned by signed bytes.
+  ByDtype<void (*)(const Strip&, Word* out, int64_t out_stride)> widen_x, widen_w;
+  // By w's type. Null, or what its dot kernels need done to each widened row of x.
+  ByDtype<void (*)(Word* row, int64_t words)> arrange_x;
+  // Transposes a square of lanes x lanes words.
+  void (*transpose)(const void* in, int64_t in_stride, void* out, int64_t out_stride);
+  ByDtype<void (*)(const DotArgs&)> dot[kMaxDotRows];  // By rows of x, less one.
+  void (*tile[kMaxTilePanels])(TileArgs&);             // By panels of x, less one.
+  void (*begin_tiles)();                               // Null, or called around a thread's tiles.
+  void (*end_tiles)();
+  ByDtype<void (*)(const FinishArgs&)> finish;
+  ByDtype<void (*)(const uint8_t* in, float* out, int64_t count)> to_float;
+};
+
+}  // namespace genai_ops::cpu

@@ -1,0 +1,38 @@
+// The engine whose words are four int8. It needs AVX-512 VNNI.
+#pragma once
+
+#include "core/dtype.h"
+#include "cpu_ops/isa/avx512/primitives.h"
+
+namespace genai_ops::cpu {
+namespace {
+
+// vpdpbusd multiplies unsigned bytes by signed ones. Adding 128 to the weights costs one operation,
+// and what that adds to a sum depends on its row of x alone.
+struct Int8Engine {
+  using Isa = Avx512;
+  using F32 = Isa::F32;
+  static constexpr int kElementsPerWord = 4;
+  static constexpr bool kInteger = true;
+  static constexpr int kWeightOffset = 128;
+
+  template <uint32_t kFlipped>
+  struct Flipper {
+    static constexpr float kUnit = 1;
+    static constexpr int kVectors = 1;
+
+    GENAI_INLINE void operator()(const uint8_t* from, F32* words) const {
+      words[0] = F32(load<Isa::U32>(from) ^ kFlipped);
+    }
+  };
+  template <Dtype>
+  using Widener = Flipper<0x80808080>;
+  using InputWidener = Flipper<0>;
+
+  GENAI_INLINE static F32 multiply_add(F32 x, F32 w, F32 sum) {
+    return F32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+  }
+};
+
+}  // namespace
+}  // namespace genai_ops::cpu

@@ -1,0 +1,123 @@
+// The GEMM micro-kernel for a few rows of x. gemm/kernels.h has its contract.
+#pragma once
+
+#include "cpu_ops/isa/common/widen_kernels.h"
+
+namespace genai_ops::cpu {
+namespace {
+
+// The running sums of kRows rows of x against kColumns rows of w.
+template <class Engine, int kRows, int kColumns>
+struct DotSums {
+  using F32 = typename Engine::F32;
+
+  F32 sums[kRows][kColumns];
+
+  template <class Sizes, class Widener>
+  GENAI_INLINE void add_step(Widener& widener, const Word* x, int64_t x_stride,
+                             const uint8_t* const* w, int64_t offset) {
+    for (int part = 0; part < Sizes::kParts; ++part) {
+      GENAI_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        F32 weights[Widener::kVectors];
+        widener(w[j] + offset + part * Sizes::kPartBytes, weights);
+        GENAI_UNROLL
+        for (int v = 0; v < Widener::kVectors; ++v) {
+          GENAI_UNROLL
+          for (int i = 0; i < kRows; ++i) {
+            const Word* words =
+                x + i * x_stride + part * Sizes::kPartWords + v * Engine::Isa::kLanes;
+            sums[i][j] = Engine::multiply_add(load<F32>(words), weights[v], sums[i][j]);
+          }
+        }
+      }
+    }
+  }
+
+  // Scales the sums of one block of K into `totals`, and starts again from zero.
+  GENAI_INLINE void move_block(const DepthScales& scales, int64_t block, int64_t column,
+                               DotSums& totals) {
+    GENAI_UNROLL
+    for (int j = 0; j < kColumns; ++j) {
+      const F32 w_scale = splat<F32>(load<float>(scales.w[column + j] + block * scales.w_bytes));
+      GENAI_UNROLL
+      for (int i = 0; i < kRows; ++i) {
+        const F32 scale = w_scale * scales.x[block * scales.x_stride + i];
+        totals.sums[i][j] = Engine::Isa::fma(sums[i][j], scale, totals.sums[i][j]);
+        sums[i][j] = F32{};
+      }
+    }
+    asm("" : "+m"(totals));  // The registers are for the running sums.
+  }
+};
+
+template <class Engine, Dtype kType, int kRows, class Widener>
+GENAI_INLINE void dot_with(const DotArgs& args, Widener& widener) {
+  using F32 = typename Engine::F32;
+  using Sizes = StepSizes<Engine, kType, Widener>;
+  // Widening needs about eight registers of its own.
+  constexpr int kColumns =
+      kRows * kDotColumns + 8 <= Engine::Isa::kRegisters ? kDotColumns : kDotColumns / 2;
+  const Strip w = args.w;
+  const int64_t x_stride = args.x_stride;
+  const int64_t steps = w.depth / kStep, rest = w.depth % kStep * size_of(kType);
+  const bool scaled = is_fp8(kType) && args.scales.x;
+
+  for (int64_t first = 0; first < w.count; first += kColumns) {
+    const uint8_t* rows[kColumns];
+    GENAI_UNROLL
+    for (int j = 0; j < kColumns; ++j) {
+      rows[j] = w.rows.row(w.first + min(first + j, w.count - 1));
+    }
+    DotSums<Engine, kRows, kColumns> dots{}, totals{};
+    const Word* x = args.x;
+    int64_t offset = 0, block = 0, block_left = scaled ? args.block_steps : -1;
+    for (int64_t step = 0; step < steps; ++step) {
+      GENAI_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        GENAI_UNROLL
+        for (int64_t line = 0; line < Sizes::kBytes; line += kCacheLine) {
+          prefetch_l2(rows[j] + offset + line + w.rows.bundle_bytes);
+          prefetch_l1(rows[j] + offset + line + 8 * kCacheLine);
+        }
+      }
+      dots.template add_step<Sizes>(widener, x, x_stride, rows, offset);
+      x += Sizes::kWords;
+      offset += w.rows.step_bytes;
+      if (is_fp8(kType) && --block_left == 0) {
+        dots.move_block(args.scales, block++, first, totals);
+        block_left = args.block_steps;
+      }
+    }
+    if (rest) {
+      alignas(kCacheLine) uint8_t ends[kColumns][Sizes::kBytes] = {};
+      GENAI_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        std::memcpy(ends[j], rows[j] + offset, rest);
+        rows[j] = ends[j];
+      }
+      dots.template add_step<Sizes>(widener, x, x_stride, rows, 0);
+    }
+    if (scaled && (rest || block_left < args.block_steps)) {
+      dots.move_block(args.scales, block, first, totals);
+    }
+    GENAI_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      GENAI_UNROLL
+      for (int j = 0; j < kColumns; ++j) {
+        const F32 sums = scaled ? totals.sums[i][j] : dots.sums[i][j];
+        args.sums[i * args.sums_stride + first + j] =
+            reduce(sums, [](F32 a, F32 b) { return add_sums<Engine>(a, b); });
+      }
+    }
+  }
+}
+
+template <class Engine, Dtype kType, int kRows>
+void dot(const DotArgs& args) {
+  typename Engine::template Widener<kType> widener;
+  dot_with<Engine, kType, kRows>(args, widener);
+}
+
+}  // namespace
+}  // namespace genai_ops::cpu

@@ -1,0 +1,28 @@
+// Instantiates every quantize and pointwise micro-kernel for one instruction set.
+#pragma once
+
+#include "cpu_ops/isa/common/quantize_kernels.h"
+#include "cpu_ops/isa/common/silu_kernel.h"
+
+namespace genai_ops::cpu {
+namespace {
+
+template <class Isa>
+constexpr QuantizeKernels quantize_kernels() {
+  static_assert(kWidestVector % Isa::kLanes == 0);
+  QuantizeKernels kernels{};
+  for_each_fp8([&]<Dtype kFp8>() { kernels.dequantize[kFp8] = dequantize<Isa, kFp8>; });
+  for_each_float([&]<Dtype kType>() {
+    kernels.raise_amaxes[kType] = raise_amaxes<Isa, kType>;
+    kernels.silu_mul[kType] = silu_mul<Isa, kType, kType>;
+    kernels.silu_mul_to_f32[kType] = silu_mul<Isa, kType, Dtype::f32>;
+    for_each_fp8([&]<Dtype kFp8>() {
+      kernels.encode[kType][kFp8] = encode<Isa, kType, kFp8, false>;
+      kernels.encode_stochastic[kType][kFp8] = encode<Isa, kType, kFp8, true>;
+    });
+  });
+  return kernels;
+}
+
+}  // namespace
+}  // namespace genai_ops::cpu

@@ -1,0 +1,39 @@
+// The contracts of the quantize and pointwise micro-kernels. Each works on a part of one row, which
+// it takes in runs of elements that share a scale; the last run may be short.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu_ops/by_dtype.h"
+
+namespace genai_ops::cpu {
+
+// Where runs are of one element, arrays with a value for each run are padded to a multiple of this.
+inline constexpr int64_t kWidestVector = 16;
+
+// q = x / factor, or x * factor.
+struct EncodeArgs {
+  const uint8_t* x;
+  uint8_t* q;
+  int64_t count, run;
+  const float* factors;
+  const float* amaxes;  // No less than each run's largest magnitude, or NaN.
+  bool multiplies;
+  int64_t ahead;  // The data this many bytes further on in x is fetched meanwhile.
+  // These select the random bits, in stochastic rounding.
+  uint32_t key;
+  int64_t first_column;
+};
+
+struct QuantizeKernels {
+  using SiluMul = void (*)(const uint8_t* x, const uint8_t* up, uint8_t* y, int64_t count);
+
+  // Raises amaxes[i] to the largest magnitude in run i. NaN counts as the largest of all.
+  ByDtype<void (*)(const uint8_t* x, int64_t count, int64_t run, float* amaxes)> raise_amaxes;
+  ByDtype<ByDtype<void (*)(const EncodeArgs&)>> encode;  // By x's type, then q's.
+  ByDtype<ByDtype<void (*)(const EncodeArgs&)>> encode_stochastic;
+  ByDtype<void (*)(const uint8_t* q, float scale, uint8_t* y, int64_t count)> dequantize;
+  ByDtype<SiluMul> silu_mul, silu_mul_to_f32;
+};
+
+}  // namespace genai_ops::cpu

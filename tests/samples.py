@@ -1,0 +1,117 @@
+"""Good arguments for every op, by name and in order, with every tensor that the op reads."""
+
+import torch
+
+from genai_ops._schemas import SCHEMAS
+from genai_ops.nn import Fp8Linear
+from support import BF16, integers, powers_of_two
+
+OPS = [op for op in SCHEMAS if not op.startswith("_")]
+
+
+def _fp8(x_shape, w_shape, x_scale_shape=None, w_scale_shape=None):
+    return {
+        "XQ": integers(*x_shape),
+        "WQ": integers(*w_shape),
+        "x_scale": powers_of_two(*x_scale_shape or x_shape[:-1]),
+        "w_scale": powers_of_two(*w_scale_shape or w_shape[:-1]),
+    }
+
+
+def _bf16(x_shape, w_shape):
+    return {"X": integers(*x_shape, dtype=BF16), "W": integers(*w_shape, dtype=BF16)}
+
+
+def _lists(*groups):
+    return {name: [group[name] for group in groups] for name in groups[0]}
+
+
+def _gemms():
+    q4, bias = _fp8((3, 8), (5, 8)), {"bias": torch.randn(5)}
+    operands = {"XQ": q4["XQ"], "WQ": q4["WQ"]}
+    int8 = {name: codes.float().to(torch.int8) for name, codes in operands.items()}
+    shuffled = _fp8((3, 64), (16, 64)) | {"bias": torch.randn(16)}
+    x = integers(3, 8, dtype=BF16)
+    return {
+        "f8f8bf16_rowwise": q4 | bias,
+        "f8f8f16_rowwise": q4 | bias,
+        "f8f8bf16_rowwise_out": q4 | {"output": torch.ones(3, 5, dtype=BF16)} | bias,
+        "f8f8bf16_rowwise_preshuffle": shuffled,
+        "f8f8f16_rowwise_preshuffle": shuffled,
+        "f8f8bf16_blockwise": _fp8((3, 200), (5, 200), (1, 2), (1, 2)),
+        "f8f8bf16_groupwise": _fp8((3, 200), (5, 200), (2, 3), (2, 1)),
+        "f8f8bf16_tensorwise": operands | {"scale": 0.3},
+        "f8f8bf16": operands | {"scale": torch.tensor(0.3)},
+        "i8i8bf16": int8 | {"scale": 0.3},
+        "i8i8bf16_dynamic": int8 | {"scale": torch.tensor([0.3])},
+        "bf16f8bf16_rowwise": {"X": x, "WQ": q4["WQ"], "w_scale": q4["w_scale"]} | bias,
+        "bf16bf16bf16": _bf16((3, 8), (5, 8)) | bias,
+    }
+
+
+def _grouped_gemms():
+    batched, stacked, sizes = ((2, 3, 8), (2, 5, 8)), ((3, 8), (2, 5, 8)), torch.tensor([1, 2])
+    fp8_lists = _lists(_fp8((3, 8), (5, 8)), _fp8((2, 6), (5, 6)))
+    bf16_lists = _lists(_bf16((3, 8), (5, 8)), _bf16((2, 6), (5, 6)))
+    output = torch.ones(3, 5, dtype=BF16)
+    batch = {"bias": torch.randn(2, 5), "use_fast_accum": True, "output": output.repeat(2, 1, 1)}
+    offsets = torch.tensor([1, 3], dtype=torch.int32)
+    groupwise = _fp8((3, 200), (2, 5, 200), (3, 2), (2, 2, 1))
+    return {
+        "f8f8bf16_rowwise_batched": _fp8(*batched) | batch,
+        "f8f8bf16_rowwise_grouped": fp8_lists,
+        "f8f8bf16_rowwise_grouped_cat": fp8_lists,
+        "f8f8bf16_rowwise_grouped_stacked": _fp8(*stacked) | {"M_sizes": sizes},
+        "f8f8bf16_rowwise_grouped_dynamic": _fp8(*batched) | {"zero_start_index_M": sizes},
+        "f8f8bf16_rowwise_grouped_mm": _fp8(*stacked) | {"offsets": offsets, "output": output},
+        "f8f8bf16_groupwise_grouped": groupwise | {"M_sizes": sizes},
+        "bf16bf16bf16_grouped": bf16_lists,
+        "bf16bf16bf16_grouped_cat": bf16_lists,
+        "bf16bf16bf16_grouped_stacked": _bf16(*stacked) | {"M_sizes": sizes, "out": output},
+        "bf16bf16bf16_grouped_dynamic": _bf16(*batched) | {"zero_start_index_M": sizes},
+    }
+
+
+def _quantizers():
+    x, cap, count = torch.randn(3, 8).to(BF16), {"scale_ub": torch.ones(1)}, torch.tensor([2])
+    whole, gated = {"input": x, "bs": count} | cap, {"x0": x, "x1": x + 1}
+    blocks = {"block_m": 2, "block_k": 3}
+    return {
+        "quantize_fp8_row": {"a": x} | cap | {"zero_start_index_M": count},
+        "quantize_fp8_per_row": {"input": x, "bs": None} | cap,
+        "quantize_fp8_per_col": {"input": x, "bs": None} | cap,
+        "quantize_fp8_per_tensor": whole,
+        "quantize_fp8_tensor": whole,
+        "get_fp8_per_tensor_scale": whole,
+        "quantize_fp8_per_tensor_fixed_scale": {"input": x, "scale": torch.tensor(0.01)},
+        "quantize_fp8_block": {"x": x} | blocks | cap,
+        "quantize_fp8_group": {"x": x, "group_size": 4} | cap | {"m_sizes": torch.tensor([1, 2])},
+        "dequantize_fp8_row": {"xq": integers(3, 8), "x_scale": torch.rand(3)},
+        "dequantize_fp8_block": {"xq": integers(3, 8), "x_scale": torch.rand(2, 3)} | blocks,
+        "silu_mul": gated | {"valid_token_count": count},
+        "silu_mul_quant": gated | cap | {"valid_token_count": count},
+    }
+
+
+def _layer():
+    layer = Fp8Linear.from_float(torch.nn.Linear(70, 5), "groupwise")
+    return {
+        "input": torch.randn(2, 3, 70),
+        "weight": layer.packed_weight,
+        "weight_scale": layer.weight_scale,
+        "bias": torch.randn(5),
+        "out_features": 5,
+        "in_features": 70,
+        "recipe": layer.recipe,
+    }
+
+
+def sample(op):
+    return _layer() if op == "_packed_linear" else (_gemms() | _grouped_gemms() | _quantizers())[op]
+
+
+def tensors_in(value):
+    """In an argument or a result."""
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if torch.is_tensor(value) else []
