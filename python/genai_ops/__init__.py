@@ -1,4 +1,4 @@
-"""FP8 and BF16 GEMM and quantization kernels behind one thin API."""
+"""FP8, BF16 and INT8 GEMM and quantization kernels behind one thin API."""
 
 from importlib.metadata import version
 

@@ -10,6 +10,10 @@ SHUFFLE_DEPTH: int
 GROUPWISE_SIDE: int
 COMPILER: str
 _packed_linear: Callable[..., Tensor]
+bf16bf16bf16: Callable[..., Tensor]
+bf16f8bf16_rowwise: Callable[..., Tensor]
+f8f8bf16_rowwise: Callable[..., Tensor]
+f8f8f16_rowwise: Callable[..., Tensor]
 
 class Backend:
     @property

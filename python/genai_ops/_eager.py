@@ -19,14 +19,15 @@ _in_jit_trace = _probe(torch._C, "_is_tracing")
 _in_profiler = _probe(torch.autograd, "_profiler_enabled")
 
 
-def is_unobserved(input: Tensor, weight: Tensor | None) -> bool:
-    """Whether the dispatcher would do nothing but hand these CPU tensors to the kernel."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(input) is Tensor
-        and type(weight) is Tensor
-        and input.is_cpu
-        and not (input.requires_grad or input.is_neg() or input.is_nested)
-        and not (_in_dispatch_mode() or _in_function_mode() or _in_transform())
-        and not (_in_jit_trace() or _in_profiler())
-    )
+def are_unobserved(*tensors: Tensor | None) -> bool:
+    """Whether the dispatcher would do nothing but hand these tensors to a CPU kernel."""
+    if torch.compiler.is_compiling() or _in_dispatch_mode() or _in_function_mode():
+        return False
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) is not Tensor or not tensor.is_cpu:
+            return False
+        if tensor.requires_grad or tensor.is_neg() or tensor.is_nested:
+            return False
+    return not (_in_transform() or _in_jit_trace() or _in_profiler())

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from genai_ops import _core
 from genai_ops._core import SHUFFLE_DEPTH, SHUFFLE_SIDE
 from genai_ops._dtypes import FP8_DTYPES
+from genai_ops._eager import are_unobserved
 from genai_ops._registry import ops
 
 
@@ -21,6 +23,8 @@ def f8f8bf16_rowwise(
     XQ and WQ may each have any FP8 dtype. The scales are fp32, one for each row, in any shape.
     `bias` is [N], in bf16, fp16 or fp32. The CPU sums in full fp32 whatever `use_fast_accum` says.
     """
+    if are_unobserved(XQ, WQ, x_scale, w_scale, bias):
+        return _core.f8f8bf16_rowwise(XQ, WQ, x_scale, w_scale, bias, bool(use_fast_accum))
     return ops.f8f8bf16_rowwise.default(XQ, WQ, x_scale, w_scale, bias, use_fast_accum)
 
 
@@ -46,6 +50,8 @@ def f8f8f16_rowwise(
     use_fast_accum: bool = True,
 ) -> Tensor:
     """`f8f8bf16_rowwise` with an fp16 result."""
+    if are_unobserved(XQ, WQ, x_scale, w_scale, bias):
+        return _core.f8f8f16_rowwise(XQ, WQ, x_scale, w_scale, bias, bool(use_fast_accum))
     return ops.f8f8f16_rowwise.default(XQ, WQ, x_scale, w_scale, bias, use_fast_accum)
 
 
@@ -53,6 +59,8 @@ def bf16f8bf16_rowwise(
     X: Tensor, WQ: Tensor, w_scale: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     """Weight-only FP8: Y = X (WQ · w_scale)ᵀ + bias, where X and Y are bf16."""
+    if are_unobserved(X, WQ, w_scale, bias):
+        return _core.bf16f8bf16_rowwise(X, WQ, w_scale, bias)
     return ops.bf16f8bf16_rowwise.default(X, WQ, w_scale, bias)
 
 
@@ -61,6 +69,8 @@ def bf16bf16bf16(X: Tensor, W: Tensor, bias: Tensor | None = None) -> Tensor:
 
     X [B, M, K] with W [B, N, K] is the batched form, whose bias is [N] or [B, N].
     """
+    if are_unobserved(X, W, bias):
+        return _core.bf16bf16bf16(X, W, bias)
     return ops.bf16bf16bf16.default(X, W, bias)
 
 

@@ -8,8 +8,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import genai_ops
 from genai_ops.nn import RECIPES, Fp8Linear
-from samples import OPS
-from support import E4M3, assert_same, integers, scales
+from samples import OPS, sample
+from support import E4M3, assert_same, integers, rowwise_operands, scales
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -74,6 +74,21 @@ def test_a_lazily_negated_input():
     x = torch.randn(3, 1, dtype=torch.complex64).conj().imag
     assert x.is_neg()
     assert_same(layer(x), layer(x.resolve_neg()))
+
+
+def test_a_lazily_negated_scale():
+    xq, wq, x_scale, _ = rowwise_operands(3, 5, 8)
+    w_scale = torch.randn(5, dtype=torch.complex64).conj().imag
+    expected = genai_ops.f8f8bf16_rowwise(xq, wq, x_scale, w_scale.resolve_neg())
+    assert_same(genai_ops.f8f8bf16_rowwise(xq, wq, x_scale, w_scale), expected)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_the_profiler_sees_every_op(op):
+    arguments = sample(op)
+    with torch.profiler.profile() as profile:
+        getattr(genai_ops, op)(**arguments)
+    assert f"genai_ops::{op}" in {event.name for event in profile.events()}
 
 
 def test_a_missing_gradient_is_not_silent():

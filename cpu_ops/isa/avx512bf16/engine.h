@@ -75,6 +75,7 @@ struct Bf16Widener<Dtype::bf16> {
 struct Bf16Engine {
   using Isa = Avx512;
   using F32 = Isa::F32;
+  using Words = F32;
   static constexpr int kElementsPerWord = 2;
   static constexpr bool kInteger = false;
 

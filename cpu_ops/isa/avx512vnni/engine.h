@@ -11,7 +11,7 @@ namespace {
 // and what that adds to a sum depends on its row of x alone.
 struct Int8Engine {
   using Isa = Avx512;
-  using F32 = Isa::F32;
+  using Words = Isa::U32;
   static constexpr int kElementsPerWord = 4;
   static constexpr bool kInteger = true;
   static constexpr int kWeightOffset = 128;
@@ -21,16 +21,16 @@ struct Int8Engine {
     static constexpr float kUnit = 1;
     static constexpr int kVectors = 1;
 
-    GENAI_INLINE void operator()(const uint8_t* from, F32* words) const {
-      words[0] = F32(load<Isa::U32>(from) ^ kFlipped);
+    GENAI_INLINE void operator()(const uint8_t* from, Words* words) const {
+      words[0] = load<Words>(from) ^ kFlipped;
     }
   };
   template <Dtype>
   using Widener = Flipper<0x80808080>;
   using InputWidener = Flipper<0>;
 
-  GENAI_INLINE static F32 multiply_add(F32 x, F32 w, F32 sum) {
-    return F32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+  GENAI_INLINE static Words multiply_add(Words x, Words w, Words sum) {
+    return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
   }
 };
 

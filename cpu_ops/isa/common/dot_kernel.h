@@ -9,9 +9,9 @@ namespace {
 // The running sums of kRows rows of x against kColumns rows of w.
 template <class Engine, int kRows, int kColumns>
 struct DotSums {
-  using F32 = typename Engine::F32;
+  using Words = typename Engine::Words;
 
-  F32 sums[kRows][kColumns];
+  Words sums[kRows][kColumns];
 
   template <class Sizes, class Widener>
   GENAI_INLINE void add_step(Widener& widener, const Word* x, int64_t x_stride,
@@ -19,7 +19,7 @@ struct DotSums {
     for (int part = 0; part < Sizes::kParts; ++part) {
       GENAI_UNROLL
       for (int j = 0; j < kColumns; ++j) {
-        F32 weights[Widener::kVectors];
+        Words weights[Widener::kVectors];
         widener(w[j] + offset + part * Sizes::kPartBytes, weights);
         GENAI_UNROLL
         for (int v = 0; v < Widener::kVectors; ++v) {
@@ -27,7 +27,7 @@ struct DotSums {
           for (int i = 0; i < kRows; ++i) {
             const Word* words =
                 x + i * x_stride + part * Sizes::kPartWords + v * Engine::Isa::kLanes;
-            sums[i][j] = Engine::multiply_add(load<F32>(words), weights[v], sums[i][j]);
+            sums[i][j] = Engine::multiply_add(load<Words>(words), weights[v], sums[i][j]);
           }
         }
       }
@@ -39,12 +39,13 @@ struct DotSums {
                                DotSums& totals) {
     GENAI_UNROLL
     for (int j = 0; j < kColumns; ++j) {
-      const F32 w_scale = splat<F32>(load<float>(scales.w[column + j] + block * scales.w_bytes));
+      const Words w_scale =
+          splat<Words>(load<float>(scales.w[column + j] + block * scales.w_bytes));
       GENAI_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        const F32 scale = w_scale * scales.x[block * scales.x_stride + i];
+        const Words scale = w_scale * scales.x[block * scales.x_stride + i];
         totals.sums[i][j] = Engine::Isa::fma(sums[i][j], scale, totals.sums[i][j]);
-        sums[i][j] = F32{};
+        sums[i][j] = Words{};
       }
     }
     asm("" : "+m"(totals));  // The registers are for the running sums.
@@ -53,7 +54,7 @@ struct DotSums {
 
 template <class Engine, Dtype kType, int kRows, class Widener>
 GENAI_INLINE void dot_with(const DotArgs& args, Widener& widener) {
-  using F32 = typename Engine::F32;
+  using Words = typename Engine::Words;
   using Sizes = StepSizes<Engine, kType, Widener>;
   // Widening needs about eight registers of its own.
   constexpr int kColumns =
@@ -61,6 +62,13 @@ GENAI_INLINE void dot_with(const DotArgs& args, Widener& widener) {
   const Strip w = args.w;
   const int64_t x_stride = args.x_stride;
   const int64_t steps = w.depth / kStep, rest = w.depth % kStep * size_of(kType);
+  // The next bundle is fetched meanwhile. One of bytes with no gaps goes in the order of its
+  // addresses, which memory serves fastest. A packed one is read in that order, so needs less lead.
+  const bool in_order = kColumns == kPackRows && w.rows.bundle_bytes == kPackRows * w.depth;
+  const int64_t next_row_bytes = in_order ? Sizes::kBytes : w.rows.row_bytes;
+  const int64_t next_step_bytes = in_order ? kPackRows * Sizes::kBytes : w.rows.step_bytes;
+  const int64_t lead =
+      in_order && w.rows.step_bytes == next_step_bytes ? 4096 : w.rows.bundle_bytes;
   const bool scaled = is_fp8(kType) && args.scales.x;
 
   for (int64_t first = 0; first < w.count; first += kColumns) {
@@ -70,21 +78,25 @@ GENAI_INLINE void dot_with(const DotArgs& args, Widener& widener) {
       rows[j] = w.rows.row(w.first + min(first + j, w.count - 1));
     }
     DotSums<Engine, kRows, kColumns> dots{}, totals{};
+    const uint8_t* next = rows[0] + lead;
     const Word* x = args.x;
-    int64_t offset = 0, block = 0, block_left = scaled ? args.block_steps : -1;
+    int64_t offset = 0;
+    [[maybe_unused]] int64_t block = 0, block_left = scaled ? args.block_steps : -1;
     for (int64_t step = 0; step < steps; ++step) {
       GENAI_UNROLL
       for (int j = 0; j < kColumns; ++j) {
         GENAI_UNROLL
         for (int64_t line = 0; line < Sizes::kBytes; line += kCacheLine) {
-          prefetch_l2(rows[j] + offset + line + w.rows.bundle_bytes);
+          prefetch_l2(next + j * next_row_bytes + line);
           prefetch_l1(rows[j] + offset + line + 8 * kCacheLine);
         }
       }
       dots.template add_step<Sizes>(widener, x, x_stride, rows, offset);
       x += Sizes::kWords;
+      next += next_step_bytes;
       offset += w.rows.step_bytes;
-      if (is_fp8(kType) && --block_left == 0) {
+      if constexpr (is_fp8(kType)) {
+        if (--block_left) continue;
         dots.move_block(args.scales, block++, first, totals);
         block_left = args.block_steps;
       }
@@ -98,16 +110,18 @@ GENAI_INLINE void dot_with(const DotArgs& args, Widener& widener) {
       }
       dots.template add_step<Sizes>(widener, x, x_stride, rows, 0);
     }
-    if (scaled && (rest || block_left < args.block_steps)) {
-      dots.move_block(args.scales, block, first, totals);
+    if constexpr (is_fp8(kType)) {
+      if (scaled && (rest || block_left < args.block_steps)) {
+        dots.move_block(args.scales, block, first, totals);
+      }
     }
     GENAI_UNROLL
     for (int i = 0; i < kRows; ++i) {
       GENAI_UNROLL
       for (int j = 0; j < kColumns; ++j) {
-        const F32 sums = scaled ? totals.sums[i][j] : dots.sums[i][j];
-        args.sums[i * args.sums_stride + first + j] =
-            reduce(sums, [](F32 a, F32 b) { return add_sums<Engine>(a, b); });
+        const Words sums = scaled ? totals.sums[i][j] : dots.sums[i][j];
+        store(args.sums + i * args.sums_stride + first + j,
+              reduce(sums, [](Words a, Words b) { return a + b; }));
       }
     }
   }

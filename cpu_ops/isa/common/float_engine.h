@@ -10,6 +10,7 @@ template <class Primitives>
 struct FloatEngine {
   using Isa = Primitives;
   using F32 = typename Isa::F32;
+  using Words = F32;  // A vector of operands or of sums.
   static constexpr int kElementsPerWord = 1;
   static constexpr bool kInteger = false;
 

@@ -10,7 +10,7 @@
 namespace genai_ops::cpu {
 namespace {
 
-constexpr int64_t kScanAhead = 2048;
+constexpr int64_t kLine = 64, kScanAhead = 2048;
 
 // Without their signs, floats order as their bits do, with NaN on top.
 template <class Isa, Dtype kType>
@@ -23,7 +23,13 @@ GENAI_INLINE int32_t amax_bits(const uint8_t* x, int64_t count) {
   const int64_t size = count * size_of(kType);
   Ints top = {};
   int64_t at = 0;
-#pragma GCC unroll 4
+  for (; at + 2 * kLine <= size; at += 2 * kLine) {
+    prefetch_l1(x + at + kScanAhead);
+    prefetch_l1(x + at + kScanAhead + kLine);
+    GENAI_UNROLL
+    for (int64_t i = 0; i < 2 * kLine; i += kBytes)
+      top = max(top, load<Ints>(x + at + i) & kMagnitude);
+  }
   for (; at + kBytes <= size; at += kBytes) top = max(top, load<Ints>(x + at) & kMagnitude);
   if (at < size) top = max(top, load<Ints>(Padded<kBytes>(x + at, size - at).bytes) & kMagnitude);
 

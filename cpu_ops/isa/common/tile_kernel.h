@@ -1,6 +1,8 @@
 // The GEMM micro-kernel for many rows of x. gemm/kernels.h has its contract.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu_ops/isa/common/widen_kernels.h"
 
 namespace genai_ops::cpu {
@@ -51,11 +53,11 @@ GENAI_INLINE void add_scaled(const TileArgs& args,
 // Lanes run along the rows of x and w is broadcast, so w is never transposed, however it is stored.
 template <class Engine, Blocking kBlocking, int kPanels>
 void tile(TileArgs& args) {
-  using F32 = typename Engine::F32;
-  using U32 = typename Engine::Isa::U32;
+  using Words = typename Engine::Words;
+  using Lane = std::conditional_t<Engine::kInteger, uint32_t, float>;
   constexpr int kLanes = kBlocking.lanes, kColumns = kBlocking.strip_rows;
   const int64_t panel_words = args.x_stride;
-  F32 sums[kPanels][kColumns] = {};
+  Words sums[kPanels][kColumns] = {};
 
   const Word* x = args.x;
   for (const Word *w = args.w, *end = w + args.words; w < end;) {
@@ -63,17 +65,15 @@ void tile(TileArgs& args) {
     // Unrolled, this loop is slower on Skylake.
 #pragma GCC unroll 1
     for (int k = 0; k < kTileUnroll; ++k, ++w, x += kLanes) {
-      F32 panel[kPanels];
+      Words panel[kPanels];
       GENAI_UNROLL
       for (int p = 0; p < kPanels; ++p) {
-        panel[p] = load<F32>(x + p * panel_words);
+        panel[p] = load<Words>(x + p * panel_words);
         prefetch_l1(x + p * panel_words + 8 * kCacheLine / sizeof(Word));
       }
       GENAI_UNROLL
       for (int j = 0; j < kColumns; ++j) {
-        const Word* const word = w + j * kBlocking.strip_stride();
-        const F32 weight =
-            Engine::kInteger ? F32(splat<U32>(*word)) : splat<F32>(load<float>(word));
+        const Words weight = splat<Words>(load<Lane>(w + j * kBlocking.strip_stride()));
         GENAI_UNROLL
         for (int p = 0; p < kPanels; ++p) {
           sums[p][j] = Engine::multiply_add(panel[p], weight, sums[p][j]);
@@ -81,14 +81,16 @@ void tile(TileArgs& args) {
       }
     }
   }
-  if (!Engine::kInteger && args.scales.x) return add_scaled<typename Engine::Isa>(args, sums);
+  if constexpr (!Engine::kInteger) {
+    if (args.scales.x) return add_scaled<typename Engine::Isa>(args, sums);
+  }
   const bool accumulate = args.accumulate;
   GENAI_UNROLL
   for (int p = 0; p < kPanels; ++p) {
     float* out = args.sums + p * args.sums_stride;
     GENAI_UNROLL
     for (int j = 0; j < kColumns; ++j, out += kLanes) {
-      store(out, accumulate ? add_sums<Engine>(load<F32>(out), sums[p][j]) : sums[p][j]);
+      store(out, accumulate ? load<Words>(out) + sums[p][j] : sums[p][j]);
     }
   }
 }

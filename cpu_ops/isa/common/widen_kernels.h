@@ -17,13 +17,6 @@ struct StepSizes {
   static constexpr int64_t kPartBytes = kBytes / kParts;
 };
 
-template <class Engine, class F32>
-GENAI_INLINE F32 add_sums(F32 a, F32 b) {
-  using U32 = typename Engine::Isa::U32;
-  if constexpr (Engine::kInteger) return F32(U32(a) + U32(b));
-  return a + b;
-}
-
 template <class Engine, Dtype kType, class Widener = typename Engine::template Widener<kType>>
 void widen(const Strip& strip, Word* out, int64_t out_stride) {
   using Sizes = StepSizes<Engine, kType, Widener>;
@@ -31,7 +24,7 @@ void widen(const Strip& strip, Word* out, int64_t out_stride) {
   const auto widen_step = [&](const uint8_t* from, Word* to) {
     GENAI_UNROLL
     for (int i = 0; i < Sizes::kParts; ++i) {
-      typename Engine::F32 words[Widener::kVectors];
+      typename Engine::Words words[Widener::kVectors];
       widener(from + i * Sizes::kPartBytes, words);
       GENAI_UNROLL
       for (int v = 0; v < Widener::kVectors; ++v) {

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from genai_ops import _core
 from genai_ops._dtypes import FLOAT_DTYPES, FP8_DTYPES
-from genai_ops._eager import is_unobserved
+from genai_ops._eager import are_unobserved
 from genai_ops._registry import ops
 from genai_ops.nn._packing import pack, unpack
 from genai_ops.nn._recipes import check_recipe, quantize_weight, scale_shape
@@ -90,7 +90,7 @@ class Fp8Linear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ takes about a microsecond for each tensor, which shows in decoding.
         weight, scale = self._buffers["packed_weight"], self._buffers["weight_scale"]
-        direct = is_unobserved(input, weight)
+        direct = type(weight) is Tensor and are_unobserved(input)
         return (_core._packed_linear if direct else ops._packed_linear.default)(
             input,
             weight,
