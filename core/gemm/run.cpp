@@ -50,6 +50,10 @@ void Gemm::run_into(nb::handle output, const char* name) {
   if (y.overlaps_itself()) {
     call_.fail(name + std::string(" has elements that share memory, as an expanded tensor does"));
   }
+  if (nb::cast<bool>(output.attr("requires_grad")) &&
+      nb::cast<bool>(nb::module_::import_("torch").attr("is_grad_enabled")())) {
+    call_.fail(name + std::string(" requires a gradient, which writing to it would make wrong"));
+  }
   if (split_) split_->zero_rest = false;
   bool aliased = y.may_overlap(x_) || y.may_overlap(w_);
   for (const auto* input : {&x_scale_, &w_scale_, &bias_, &sizes_}) {

@@ -74,6 +74,7 @@ void quantize_tensor(const Encoder& encoder, const QuantizeProblem& p, int threa
 }
 
 void quantize_columns(const Encoder& encoder, const QuantizeProblem& p, int threads) {
+  if (p.columns == 0) return;
   const int64_t padded = round_up(p.columns, kWidestVector);
   const Scratch scratch((threads + 1) * padded * sizeof(float));
   float* const factors = reinterpret_cast<float*>(scratch.data());

@@ -35,7 +35,13 @@ def _checking_devices(op: str, names: list[str], fake: Kernel) -> Kernel:
             first = next(iter(devices))
             if device != devices[first]:
                 raise ValueError(f"{op}: {name} is on {device}, but {first} is on {devices[first]}")
-        return fake(*args)
+        try:
+            return fake(*args)
+        except (IndexError, ValueError, ZeroDivisionError) as error:
+            raise ValueError(
+                f"{op}: these arguments give the result no shape ({error}); "
+                "a call on real tensors names the one at fault"
+            ) from error
 
     return checked
 

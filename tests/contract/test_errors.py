@@ -174,3 +174,20 @@ def test_padding_a_large_weights_blocks_is_not_silent():
 def test_ck_preshuffle(arguments, message):
     with pytest.raises((TypeError, ValueError), match=re.escape(f"ck_preshuffle: {message}")):
         genai_ops.ck_preshuffle(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("op", "name"), [case for case in EVERY_TENSOR if case[1] in ("out", "output")]
+)
+def test_an_output_that_requires_a_gradient(op, name):
+    with pytest.raises(ValueError, match=f"^{op}: {name} requires a gradient"):
+        call_with(op, name, lambda tensor: tensor.requires_grad_() * 1)
+    with torch.no_grad():
+        call_with(op, name, lambda tensor: tensor.requires_grad_())
+
+
+def test_a_bad_argument_with_meta_tensors():
+    with pytest.raises(
+        ValueError, match=r"^quantize_fp8_group: these arguments give the result no"
+    ):
+        genai_ops.quantize_fp8_group(torch.ones(3, 8, device="meta"), 0)

@@ -118,3 +118,9 @@ def test_long_rows_with_stochastic_rounding_or_many_blocks(backend):
 def test_output_device(backend, op):
     results = getattr(genai_ops, op)(torch.randn(3, 8), use_triton=False, output_device="meta")
     assert [tensor.device.type for tensor in results] == ["meta", "meta"]
+
+
+def test_vast_empty_tensors(backend):
+    assert genai_ops.quantize_fp8_per_col(torch.empty(2**40, 0))[1].shape == (0,)
+    assert genai_ops.quantize_fp8_per_tensor(torch.empty(2**40, 0))[1] > 0
+    assert genai_ops.quantize_fp8_block(torch.empty(0, 2**63 - 1))[1].shape == (0, 2**55)

@@ -159,3 +159,19 @@ def test_the_layout_that_exported_programs_hold():
     n, k = torch.meshgrid(torch.arange(9), torch.arange(70), indexing="ij")
     expected[n // 4, k // 64, n % 4, k % 64] = layer.weight.view(torch.uint8)
     assert_same(layer.packed_weight.view(torch.uint8), expected)
+
+
+def test_a_scale_of_raw_bytes_is_refused():
+    layer = Fp8Linear(128, 1, bias=False, recipe="groupwise")
+    exponent = torch.tensor([[128]], dtype=torch.uint8)
+    with pytest.raises(RuntimeError, match=r"weight_scale has dtype torch\.uint8"):
+        layer.load_state_dict({"weight": layer.weight, "weight_scale": exponent})
+    scale = exponent.view(torch.float8_e8m0fnu)
+    layer.load_state_dict({"weight": layer.weight, "weight_scale": scale})
+    assert layer.weight_scale.tolist() == [[2]]
+
+
+def test_a_tensorwise_scale_loads_in_any_shape():
+    layer = Fp8Linear(8, 4, bias=False, recipe="tensorwise")
+    layer.load_state_dict({"weight": layer.weight, "weight_scale": torch.tensor(0.5)})
+    assert layer.weight_scale.tolist() == [[0.5]]

@@ -143,6 +143,8 @@ class Fp8Linear(nn.Module):
     ) -> None:
         rest = dict(state_dict)
         weight, scale = rest.pop(prefix + "weight", None), rest.get(prefix + "weight_scale")
+        if self.recipe == "tensorwise" and isinstance(scale, Tensor) and scale.numel() == 1:
+            scale = rest[prefix + "weight_scale"] = scale.reshape(1, 1)
         if problem := self._loading_problem(prefix, weight, scale):
             error_msgs.append(problem)
             return
@@ -174,6 +176,8 @@ class Fp8Linear(nn.Module):
                 f"{prefix}weight has dtype {weight.dtype}, but Fp8Linear needs FP8; "
                 "load float weights before quantizing"
             )
+        if isinstance(scale, Tensor) and not scale.is_floating_point():
+            return f"{prefix}weight_scale has dtype {scale.dtype}, but must be a float type"
         sizes = (self.out_features, self.in_features)
         for name, tensor, wanted in (
             ("weight", weight, sizes),
