@@ -15,7 +15,9 @@ namespace {
 constexpr int64_t kTileBytes = 128 << 10;
 
 void quantize_rows(const QuantizeKernels& kernels, const QuantizeProblem& p, int threads) {
-  const auto& [q_columns, valid_rows, rows_per_matrix, up] = p.by_row;
+  const int64_t q_columns = p.by_row.q_columns, rows_per_matrix = p.by_row.rows_per_matrix;
+  const Counts valid_rows = p.by_row.valid_rows;
+  const Matrix up = p.by_row.up;
   const Encoder encoder(kernels, up.data ? Dtype::f32 : p.x_dtype, p.q_dtype, p.recipe, p.amax_cap,
                         p.seed);
   const int64_t product_bytes = up.data ? round_up(p.columns * sizeof(float), kCacheLine) : 0;

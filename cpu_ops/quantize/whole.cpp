@@ -46,10 +46,11 @@ class Pieces {
 }  // namespace
 
 void quantize_tensor(const Encoder& encoder, const QuantizeProblem& p, int threads) {
-  const auto& [finds_scale, encodes, batch, rows_per_entry] = p.by_tensor;
+  const bool finds_scale = p.by_tensor.finds_scale;
+  const int64_t rows_per_entry = p.by_tensor.rows_per_entry;
   int64_t scanned = finds_scale ? p.rows : 0;
-  if (batch.data && rows_per_entry) {
-    scanned = batch.clamped(0, 0, scanned / rows_per_entry) * rows_per_entry;
+  if (p.by_tensor.batch.data && rows_per_entry) {
+    scanned = p.by_tensor.batch.clamped(0, 0, scanned / rows_per_entry) * rows_per_entry;
   }
   std::vector<float> found(threads);
   run_team(threads, [&](Worker worker) {
@@ -62,7 +63,7 @@ void quantize_tensor(const Encoder& encoder, const QuantizeProblem& p, int threa
     for (const float theirs : found) amax = larger(amax, theirs);
     const float factor = finds_scale ? encoder.factor(amax) : p.scale.get(0);
     if (finds_scale && worker.index == 0) p.scale.set(0, 0, encoder.scale(factor));
-    if (!encodes) return;
+    if (!p.by_tensor.encodes) return;
     Pieces(p, p.rows).for_share(worker, [&](const Tile& piece) {
       if (scanned < p.rows) {
         amax = 0;

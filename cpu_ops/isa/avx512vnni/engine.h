@@ -30,7 +30,11 @@ struct Int8Engine {
   using InputWidener = Flipper<0>;
 
   GENAI_INLINE static Words multiply_add(Words x, Words w, Words sum) {
-    return Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+    sum = Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+#ifdef __AVX512F__
+    asm("" : "+v"(sum));  // Or GCC copies every sum between registers on each turn of a loop.
+#endif
+    return sum;
   }
 };
 
