@@ -11,28 +11,30 @@ namespace {
 
 float larger(float a, float b) { return a > b || std::isnan(a) ? a : b; }
 
-// The first rows of a tensor, in pieces that fit L1.
+// In elements. A piece that is read twice fits L1, and one that is only scanned suits memory.
+constexpr int64_t kShortPiece = 4096, kLongPiece = 256 << 10;
+
+// The first rows of a tensor, in pieces.
 class Pieces {
  public:
-  static constexpr int64_t kColumns = 4096;
-
-  Pieces(const QuantizeProblem& p, int64_t rows) : p_(p), rows_(rows), columns_(p.columns) {
+  Pieces(const QuantizeProblem& p, int64_t rows, int64_t length)
+      : p_(p), length_(length), rows_(rows), columns_(p.columns) {
     // The random bits depend on the row, so they keep rows apart.
     if (!p.seed && p.x.row_bytes == p.columns * size_of(p.x_dtype)) columns_ *= rows, rows_ = 1;
-    across_ = ceil_div(columns_, kColumns);
+    across_ = ceil_div(columns_, length_);
   }
 
   template <class Body>
   void for_share(Worker worker, const Body& body) const {
     const int64_t count = rows_ * across_, x_size = size_of(p_.x_dtype);
     for (int64_t i = worker.share_begin(count), end = worker.share_end(count); i < end; ++i) {
-      const int64_t row = i / across_, column = i % across_ * kColumns;
-      const bool ends_row = column + kColumns >= columns_;
+      const int64_t row = i / across_, column = i % across_ * length_;
+      const bool ends_row = column + length_ >= columns_;
       body(Tile{{p_.x.row(row) + column * x_size, 0},
                 {p_.by_tensor.encodes ? p_.q.row(row) + column : nullptr, 0},
                 1,
-                std::min(kColumns, columns_ - column),
-                ends_row ? p_.x.row_bytes - column * x_size : kColumns * x_size,
+                std::min(length_, columns_ - column),
+                ends_row ? p_.x.row_bytes - column * x_size : length_ * x_size,
                 row,
                 column});
     }
@@ -40,7 +42,7 @@ class Pieces {
 
  private:
   const QuantizeProblem& p_;
-  int64_t rows_, columns_, across_;
+  int64_t length_, rows_, columns_, across_;
 };
 
 }  // namespace
@@ -55,8 +57,8 @@ void quantize_tensor(const Encoder& encoder, const QuantizeProblem& p, int threa
   std::vector<float> found(threads);
   run_team(threads, [&](Worker worker) {
     float amax = 0;
-    Pieces(p, scanned).for_share(worker, [&](const Tile& piece) {
-      encoder.scan(piece, Pieces::kColumns, &amax);
+    Pieces(p, scanned, kLongPiece).for_share(worker, [&](const Tile& piece) {
+      encoder.scan(piece, kLongPiece, &amax);
     });
     found[worker.index] = amax;
     worker.wait_for_team();
@@ -64,12 +66,12 @@ void quantize_tensor(const Encoder& encoder, const QuantizeProblem& p, int threa
     const float factor = finds_scale ? encoder.factor(amax) : p.scale.get(0);
     if (finds_scale && worker.index == 0) p.scale.set(0, 0, encoder.scale(factor));
     if (!p.by_tensor.encodes) return;
-    Pieces(p, p.rows).for_share(worker, [&](const Tile& piece) {
+    Pieces(p, p.rows, kShortPiece).for_share(worker, [&](const Tile& piece) {
       if (scanned < p.rows) {
         amax = 0;
-        encoder.scan(piece, Pieces::kColumns, &amax);
+        encoder.scan(piece, kShortPiece, &amax);
       }
-      encoder.encode(piece, Pieces::kColumns, &amax, &factor);
+      encoder.encode(piece, kShortPiece, &amax, &factor);
     });
   });
 }

@@ -124,3 +124,12 @@ def test_vast_empty_tensors(backend):
     assert genai_ops.quantize_fp8_per_col(torch.empty(2**40, 0))[1].shape == (0,)
     assert genai_ops.quantize_fp8_per_tensor(torch.empty(2**40, 0))[1] > 0
     assert genai_ops.quantize_fp8_block(torch.empty(0, 2**63 - 1))[1].shape == (0, 2**55)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
+def test_the_largest_magnitude_is_found_anywhere_in_a_long_row(backend, dtype):
+    size = 2**18 + 40_077
+    for place in (*range(0, size, 2**15 - 1), 2**18 - 1, 2**18, size - 70, size - 1):
+        x = torch.ones(size, dtype=dtype)
+        x[place] = -448
+        assert genai_ops.get_fp8_per_tensor_scale(x) == 1

@@ -11,6 +11,8 @@ namespace genai_ops::cpu {
 namespace {
 
 constexpr int64_t kLine = 64, kScanAhead = 2048;
+// One thread reads memory fastest as a few long streams.
+constexpr int64_t kStreams = 4, kLongStream = 16 << 10;
 
 // Without their signs, floats order as their bits do, with NaN on top.
 template <class Isa, Dtype kType>
@@ -23,6 +25,17 @@ GENAI_INLINE int32_t amax_bits(const uint8_t* x, int64_t count) {
   const int64_t size = count * size_of(kType);
   Ints top = {};
   int64_t at = 0;
+  if (size >= kStreams * kLongStream) {
+    const int64_t length = size / (kStreams * kLine) * kLine;
+    for (; at < length; at += kBytes) {
+      Ints across = {};
+      GENAI_UNROLL
+      for (int i = 0; i < kStreams; ++i)
+        across = max(across, load<Ints>(x + i * length + at) & kMagnitude);
+      top = max(top, across);
+    }
+    at *= kStreams;
+  }
   for (; at + 2 * kLine <= size; at += 2 * kLine) {
     prefetch_l1(x + at + kScanAhead);
     prefetch_l1(x + at + kScanAhead + kLine);
