@@ -12,6 +12,8 @@ COMPILER: str
 _packed_linear: Callable[..., Tensor]
 bf16bf16bf16: Callable[..., Tensor]
 bf16f8bf16_rowwise: Callable[..., Tensor]
+f8f8bf16_blockwise: Callable[..., Tensor]
+f8f8bf16_groupwise: Callable[..., Tensor]
 f8f8bf16_rowwise: Callable[..., Tensor]
 f8f8f16_rowwise: Callable[..., Tensor]
 

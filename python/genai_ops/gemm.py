@@ -112,6 +112,8 @@ def f8f8bf16_blockwise(
     `x_scale` is [⌈M / block_m⌉, ⌈K / block_k⌉] and `w_scale` is [⌈N / block_n⌉, ⌈K / block_k⌉].
     A `block_k` that is not a multiple of 64 costs a padded copy of both operands.
     """
+    if are_unobserved(XQ, WQ, x_scale, w_scale):
+        return _core.f8f8bf16_blockwise(XQ, WQ, x_scale, w_scale, block_m, block_n, block_k)
     return ops.f8f8bf16_blockwise.default(XQ, WQ, x_scale, w_scale, block_m, block_n, block_k)
 
 
@@ -121,6 +123,8 @@ def f8f8bf16_groupwise(XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor)
     The scales are K first, as the quantizers give with `k_major=False`: `x_scale` is
     [⌈K / 128⌉, M] and `w_scale` is [⌈K / 128⌉, ⌈N / 128⌉].
     """
+    if are_unobserved(XQ, WQ, x_scale, w_scale):
+        return _core.f8f8bf16_groupwise(XQ, WQ, x_scale, w_scale)
     return ops.f8f8bf16_groupwise.default(XQ, WQ, x_scale, w_scale)
 
 
