@@ -32,12 +32,12 @@ Scales block_scales(const Call& call, Tensor& scale, const Tensor& scaled, int64
   if (scale.shape() == Shape{down * along}) scale = scale.reshaped(wanted);
   if (scale.shape() != wanted) {
     const bool transposed = scale.shape() == Shape{wanted[1], wanted[0]};
-    call.fail(scale.name() + (" has shape " + to_text(scale.shape())) + ", but " + scaled.label() +
-              " in blocks of " + to_text(Shape{block_rows, block_depth}) + " needs " +
-              to_text(wanted) +
-              (!transposed ? ""
-               : k_first   ? ", from k_major=False"
-                           : ", from k_major=True"));
+    call.fail_shape(scale, scaled.label() + " in blocks of " +
+                               to_text(Shape{block_rows, block_depth}) + " needs " +
+                               to_text(wanted) +
+                               (!transposed ? ""
+                                : k_first   ? ", from k_major=False"
+                                            : ", from k_major=True"));
   }
   if (scale.count() == 0) return {};
   return {scale.data(), scale.stride_bytes(k_first), scale.stride_bytes(!k_first)};

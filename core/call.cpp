@@ -95,7 +95,7 @@ Dtype Call::dtype(nb::handle torch_dtype, const char* name, Dtypes allowed) cons
 void Call::require_dims(const Tensor& tensor, int64_t fewest, int64_t most,
                         const char* form) const {
   if (tensor.dims() < fewest || tensor.dims() > most) {
-    fail(tensor.name() + (" has shape " + to_text(tensor.shape())) + ", but must be " + form);
+    fail_shape(tensor, std::string("must be ") + form);
   }
 }
 
@@ -118,6 +118,10 @@ const char* Call::item_name(const char* list, size_t index) {
 }
 
 void Call::fail(const std::string& message) const { raise(PyExc_ValueError, message); }
+
+void Call::fail_shape(const Tensor& tensor, const std::string& wanted) const {
+  fail(tensor.name() + (" has shape " + to_text(tensor.shape())) + ", but " + wanted);
+}
 
 void Call::warn(const std::string& message) const {
   if (PyErr_WarnFormat(PyExc_UserWarning, 1, "%s: %s", op_, message.c_str())) {

@@ -46,6 +46,8 @@ class Call {
   const char* item_name(const char* list, size_t index);
 
   [[noreturn]] void fail(const std::string& message) const;
+  // "x_scale has shape [3, 2], but " and then `wanted`.
+  [[noreturn]] void fail_shape(const Tensor& tensor, const std::string& wanted) const;
   void warn(const std::string& message) const;
 
   template <class Problem>

@@ -48,6 +48,9 @@ struct GemmGroup {
 struct ScaleBlocks {
   int64_t x_rows = 1, w_rows = 1;
   int64_t depth = 0;  // A multiple of kPackDepth, or 0 for all of K.
+
+  // The scales in a row of k elements. An empty row has one.
+  int64_t along(int64_t k) const { return depth && k ? ceil_div(k, depth) : 1; }
 };
 
 // Which size of the whole is shared out among the groups.

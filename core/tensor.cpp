@@ -98,8 +98,9 @@ Tensor::Tensor(nb::object object, const char* name)
       shape_(to_shape(nb::getattr(object_, torch.shape))),
       strides_(to_shape(call_method(object_, torch.stride))) {}
 
-int64_t Tensor::rows() const {
-  return std::accumulate(shape_.begin(), shape_.end() - 1, int64_t{1}, std::multiplies());
+int64_t Tensor::product(int64_t first_dim, int64_t end_dim) const {
+  return std::accumulate(shape_.begin() + first_dim, shape_.begin() + end_dim, int64_t{1},
+                         std::multiplies());
 }
 
 std::optional<Matrix> Tensor::as_matrix(int64_t first_dim) const {

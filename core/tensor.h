@@ -39,7 +39,8 @@ class Tensor {
   int64_t dims() const { return int64_t(shape_.size()); }
   int64_t size(int64_t dim) const { return shape_[dim < 0 ? dim + dims() : dim]; }
   int64_t stride_bytes(int64_t dim) const { return strides_[dim] * size_of(dtype_); }
-  int64_t rows() const;  // The product of all sizes but the last.
+  int64_t product(int64_t first_dim, int64_t end_dim) const;  // Of the sizes in that range.
+  int64_t rows() const { return product(0, dims() - 1); }
   int64_t count() const { return dims() ? rows() * size(-1) : 1; }
   Shape leading_shape() const { return {shape_.begin(), shape_.end() - 1}; }
 

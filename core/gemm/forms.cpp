@@ -76,8 +76,7 @@ Gemm& Gemm::preshuffled() {
 Gemm& Gemm::batched() {
   call_.require_dims(w_, 3, 3, "[B, N, K]");
   if (x_.dims() != 3 || x_.size(0) != w_.size(0)) {
-    call_.fail(x_.name() + (" has shape " + to_text(x_.shape())) + ", but " + w_.label() +
-               " needs [" + std::to_string(w_.size(0)) + ", M, K]");
+    call_.fail_shape(x_, w_.label() + " needs [" + std::to_string(w_.size(0)) + ", M, K]");
   }
   split(Cut::none, w_.size(0));
   return *this;

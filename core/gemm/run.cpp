@@ -44,8 +44,7 @@ nb::object Gemm::run(Dtype y_dtype) {
 void Gemm::run_into(nb::handle output, const char* name) {
   Tensor y = call_.tensor(output, name, kBf16);
   if (y.shape() != y_shape_) {
-    call_.fail(name + (" has shape " + to_text(y.shape())) + ", but " + x_.label() + " and " +
-               w_.label() + " give " + to_text(y_shape_));
+    call_.fail_shape(y, x_.label() + " and " + w_.label() + " give " + to_text(y_shape_));
   }
   if (y.overlaps_itself()) {
     call_.fail(name + std::string(" has elements that share memory, as an expanded tensor does"));

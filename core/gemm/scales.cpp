@@ -92,8 +92,7 @@ Gemm& Gemm::stacked_groupwise_scales(nb::handle x_scale, nb::handle w_scale) {
   Tensor& ws = w_scale_.emplace(call_.tensor(w_scale, "w_scale", kF32));
   const int64_t along = ceil_div(group.k, kGroupwiseSide);
   const auto refuse = [&](const Tensor& scale, const Tensor& scaled, const Shape& wanted) {
-    call_.fail(scale.name() + (" has shape " + to_text(scale.shape())) + ", but " + scaled.label() +
-               " needs " + to_text(wanted));
+    call_.fail_shape(scale, scaled.label() + " needs " + to_text(wanted));
   };
   // quantize_fp8_group gives the same bytes either shape, as k_major says.
   if (xs.shape() != Shape{group.m, along} && xs.shape() != Shape{along, group.m}) {
@@ -113,9 +112,8 @@ Gemm& Gemm::bias(nb::handle bias) {
   if (!bias_) return *this;
   const bool by_group = split_ && bias_->shape() == Shape{split_->count, group.n};
   if (!by_group && bias_->shape() != Shape{group.n}) {
-    call_.fail("bias has shape " + to_text(bias_->shape()) + ", but " + w_label() + " needs " +
-               to_text(Shape{group.n}) +
-               (split_ ? " or " + to_text(Shape{split_->count, group.n}) : ""));
+    call_.fail_shape(*bias_, w_label() + " needs " + to_text(Shape{group.n}) +
+                                 (split_ ? " or " + to_text(Shape{split_->count, group.n}) : ""));
   }
   const Matrix rows = bias_->matrix();
   group.bias = rows.data;

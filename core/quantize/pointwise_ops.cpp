@@ -43,7 +43,7 @@ struct Gated {
         valid(call.optional_tensor(valid_token_count, "valid_token_count", kIndices)) {
     call.require_rows(x);
     if (up.shape() != x.shape()) {
-      call.fail("x1 has shape " + to_text(up.shape()) + ", but x0 has " + to_text(x.shape()));
+      call.fail_shape(up, "x0 has " + to_text(x.shape()));
     }
     if (!valid) return;
     call.require_one_value(*valid);

@@ -28,9 +28,7 @@ nb::tuple quantize_fp8_row(handle a, handle scale_ub, handle zero_start_index_m,
       call.optional_tensor(zero_start_index_m, "zero_start_index_M", kIndices);
   if (valid) {
     call.require_dims(x, 2, INT64_MAX, "[..., M, K] when zero_start_index_M is given");
-    int64_t matrices = 1;
-    for (int64_t dim = 0; dim < x.dims() - 2; ++dim) matrices *= x.size(dim);
-    require_count(call, *valid, x, matrices, "matrix");
+    require_count(call, *valid, x, x.product(0, x.dims() - 2), "matrix");
     by_row.rows_per_matrix = x.size(-2);
     by_row.valid_rows = limited_counts(call, *valid, x, x.size(-2));
   }

@@ -71,8 +71,7 @@ nb::list quantize_fp8_per_col(handle input, handle /*bs*/, handle scale_ub) {
   const Tensor x = call.tensor(input, "input", kFloats);
   call.require_dims(x, 1, INT64_MAX, "[M, ...]");
   const Shape scale_shape(x.shape().begin() + 1, x.shape().end());
-  int64_t columns = 1;
-  for (const int64_t size : scale_shape) columns *= size;
+  const int64_t columns = x.product(1, x.dims());
   Quantize quantize(call, x.dims() == 2 ? x : x.reshaped({x.size(0), columns}), Granularity::column,
                     kDividingRecipe);
   quantize.cap(scale_ub);

@@ -32,11 +32,10 @@ GemmGroup part(GemmGroup group, const GemmProblem& problem, int64_t start, int64
     advance(group.x.data, start * size_of(problem.x_dtype));
     advance(group.w.data, start * size_of(problem.w_dtype));
   } else {
-    const int64_t blocks = problem.blocks.depth ? ceil_div(group.k, problem.blocks.depth) : 1;
     group.m = size;
     advance(group.x.data, start * group.x.row_bytes);
     advance(group.y.data, start * group.y.row_bytes);
-    advance(group.x_scale.data, start * blocks * group.x_scale.row_bytes);
+    advance(group.x_scale.data, start * problem.blocks.along(group.k) * group.x_scale.row_bytes);
     group.x_scale.depth_bytes = size * group.x_scale.row_bytes;
   }
   return group;

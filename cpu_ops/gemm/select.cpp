@@ -71,8 +71,7 @@ Plan select(const GemmProblem& problem, std::span<const GemmGroup> groups, const
   Plan plan{threads_for(work, threads), {}};
   for (const GemmGroup& group : groups) {
     Block block = shape_block(group, blocking, plan.threads);
-    block.depth_blocks =
-        problem.blocks.depth && group.k ? ceil_div(group.k, problem.blocks.depth) : 1;
+    block.depth_blocks = problem.blocks.along(group.k);
     for (const int64_t rows = block.rows; block.first_row < group.m; block.first_row += rows) {
       block.rows = std::min(rows, group.m - block.first_row);
       append(plan, block);

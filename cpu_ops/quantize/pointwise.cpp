@@ -35,10 +35,10 @@ void dequantize(const Kernels& kernels, const DequantizeProblem& p, int threads)
 }
 
 void silu_mul(const Kernels& kernels, const SiluMulProblem& p, int threads) {
-  const int64_t valid = p.valid_rows.data ? p.valid_rows[0] : p.rows, size = size_of(p.dtype);
+  const int64_t size = size_of(p.dtype);
   threads = threads_for(8.0 * p.rows * p.columns, threads);
   // Rows of padding cost little, so the two kinds are shared out separately.
-  const int64_t filled = std::clamp<int64_t>(valid, 0, p.rows);
+  const int64_t filled = p.valid_rows.data ? p.valid_rows.clamped(0, 0, p.rows) : p.rows;
   for_pieces(filled, p.columns, threads, [&](int64_t row, int64_t column, int64_t count) {
     const int64_t at = column * size;
     kernels.quantize.silu_mul[p.dtype](p.x.row(row) + at, p.up.row(row) + at, p.y.row(row) + at,

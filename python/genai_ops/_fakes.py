@@ -1,5 +1,6 @@
 """Fake kernels: the shapes and dtypes of each op's results, for tracing. The core validates."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,10 +47,7 @@ def _packed_linear(
 
 
 def _rows(x: Tensor) -> int:
-    rows = 1
-    for size in x.shape[:-1]:
-        rows *= size
-    return rows
+    return math.prod(x.shape[:-1])
 
 
 def _quantized(
