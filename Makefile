@@ -4,22 +4,35 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(shell find core cpu_ops -type f) CMakeLists.txt
+GPU := $(shell find ck_ops cmake gpu_ops gpu_sim tests/native tools -type f ! -name '*.pyc') \
+	third_party/pins.toml $(wildcard .toolchains/installed third_party/*/include)
 MODULES := $(shell find python -name '*.py')
-CXX_FILES := $(shell find core cpu_ops tests -name '*.h' -o -name '*.cpp')
+CXX_FILES := $(shell find core cpu_ops ck_ops gpu_ops gpu_sim tests \
+	-name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.hip')
 SITE = $(shell "$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 # With WERROR=ON, as in CI, a compiler warning fails the build.
 WERROR ?= OFF
-PIP_BUILD = "$(BIN)/pip" install --quiet --no-build-isolation --no-deps \
+# With CK=ON, as in CI, so does a missing GPU toolchain. docs/amd.md has the other two.
+CK ?= AUTO
+CK_DIR ?= $(GENAI_OPS_CK_DIR)
+AMD_ARCHITECTURES ?= gfx942,gfx950
+GPU_OPTIONS = -Ccmake.define.GENAI_OPS_CK=$(CK) -Ccmake.define.GENAI_OPS_CK_DIR="$(CK_DIR)" \
+	-Ccmake.define.GENAI_OPS_AMD_ARCHITECTURES=$(AMD_ARCHITECTURES) \
+	-Ccmake.define.GENAI_OPS_TEST_LIBRARIES=ON
+PIP_BUILD = "$(BIN)/pip" install --no-build-isolation --no-deps \
 	-Ccmake.define.GENAI_OPS_WERROR=$(WERROR)
 
 # $(call cmake_build,DIRECTORY,OPTIONS) builds the CPU back end alone.
-cmake_build = "$(BIN)/cmake" -S . -B $(1) -G Ninja --log-level=WARNING -DGENAI_OPS_WERROR=$(WERROR) $(2) \
-	&& "$(BIN)/cmake" --build $(1)
+cmake_build = "$(BIN)/cmake" -S . -B $(1) -G Ninja --log-level=WARNING -DGENAI_OPS_WERROR=$(WERROR) \
+	-DGENAI_OPS_CK=OFF $(2) && "$(BIN)/cmake" --build $(1)
 EMULATE = -DGENAI_OPS_SIMDE="$(SITE)/cmeel.prefix/include"
 
-.PHONY: setup demo test test-slow test-sanitize test-cross lint format clean
+.PHONY: FORCE setup toolchains demo test test-slow test-sanitize test-cross lint format clean
 
 setup: .venv/.installed
+
+toolchains: .venv/.requirements
+	"$(BIN)/python" -m tools.toolchains
 
 demo: setup
 	"$(BIN)/genai-ops" demo
@@ -32,8 +45,8 @@ test-slow: setup build/emulated/cpu_ops/libcpu_ops.so
 
 # -S keeps the editable install from shadowing the instrumented one. Python itself leaks by design.
 test-sanitize: .venv/.requirements
-	$(PIP_BUILD) --upgrade --target build/sanitize/site . -Cbuild-dir=build/sanitize/package \
-		-Ccmake.define.GENAI_OPS_SANITIZE=ON -Cinstall.strip=false
+	$(PIP_BUILD) --quiet --upgrade --target build/sanitize/site . -Cbuild-dir=build/sanitize/package \
+		-Ccmake.define.GENAI_OPS_SANITIZE=ON -Ccmake.define.GENAI_OPS_CK=OFF -Cinstall.strip=false
 	$(call cmake_build,build/sanitize/emulated,$(EMULATE) -DGENAI_OPS_SANITIZE=ON)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(CURDIR)/build/sanitize/site:$(SITE)" \
@@ -69,10 +82,14 @@ clean:
 	touch $@
 
 # The editable install lists the Python modules, so a new one needs a new install.
-.venv/.installed: .venv/.requirements pyproject.toml $(NATIVE) $(MODULES)
-	@echo "Building genai_ops. The first build takes about a minute."
-	$(PIP_BUILD) --editable . -Cbuild-dir=build/package
+.venv/.installed: .venv/.requirements .venv/.options pyproject.toml $(NATIVE) $(GPU) $(MODULES)
+	@echo "Building genai_ops. The first build takes a minute, and about 8 more for each GPU architecture."
+	$(PIP_BUILD) --verbose --editable . -Cbuild-dir=build/package $(GPU_OPTIONS)
 	touch $@
+
+# Changes only when the options do.
+.venv/.options: FORCE | .venv/.requirements
+	@echo '$(GPU_OPTIONS)' | cmp -s - $@ || echo '$(GPU_OPTIONS)' > $@
 
 build/emulated/cpu_ops/libcpu_ops.so: .venv/.requirements $(NATIVE)
 	$(call cmake_build,build/emulated,$(EMULATE))

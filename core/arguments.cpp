@@ -44,35 +44,40 @@ Scales block_scales(const Call& call, Tensor& scale, const Tensor& scaled, int64
 }
 
 Counts limited_counts(const Call& call, Tensor& counts, const Tensor& limiting, int64_t most) {
-  const Counts values{counts.flat(), counts.dtype()};
-  for (int64_t i = 0; counts.is_cpu() && i < counts.count(); ++i) {
-    if (values[i] < 0 || values[i] > most) {
-      call.fail(item(counts, values, i) + ", but " + limiting.label() + " allows 0 to " +
+  const Counts view{counts.flat(), counts.dtype()};
+  call.check_counts(counts, [&call, limiting, most](const Tensor& on_host) {
+    const Counts values{on_host.data(), on_host.dtype()};
+    for (int64_t i = 0; i < on_host.count(); ++i) {
+      if (values[i] >= 0 && values[i] <= most) continue;
+      call.fail(item(on_host, values, i) + ", but " + limiting.label() + " allows 0 to " +
                 std::to_string(most));
     }
-  }
-  return values;
+  });
+  return view;
 }
 
 Counts group_sizes(const Call& call, Tensor& sizes, bool cumulative, const Tensor& cut,
                    int64_t total, const char* unit) {
   call.require_dims(sizes, 1, 1, "[G]");
-  const Counts values{sizes.flat(), sizes.dtype()};
-  for (int64_t i = 0, start = 0; sizes.is_cpu() && i < sizes.count(); ++i) {
-    const int64_t value = values[i], origin = cumulative ? 0 : start;
-    if (value < 0) call.fail(item(sizes, values, i) + ", but must not be negative");
-    if (cumulative && value < start) {
-      call.fail(item(sizes, values, i) + " and " + item(sizes, values, i - 1) +
-                ", but the ends of groups must not decrease");
+  const Counts view{sizes.flat(), sizes.dtype()};
+  call.check_counts(sizes, [=, &call](const Tensor& on_host) {
+    const Counts values{on_host.data(), on_host.dtype()};
+    for (int64_t i = 0, start = 0; i < on_host.count(); ++i) {
+      const int64_t value = values[i], origin = cumulative ? 0 : start;
+      if (value < 0) call.fail(item(on_host, values, i) + ", but must not be negative");
+      if (cumulative && value < start) {
+        call.fail(item(on_host, values, i) + " and " + item(on_host, values, i - 1) +
+                  ", but the ends of groups must not decrease");
+      }
+      if (value > total - origin) {
+        call.fail(item(on_host, values, i) + ", but " + cut.label() + " has only " +
+                  std::to_string(total - origin) + " " + unit +
+                  (origin ? " left after the groups before it" : ""));
+      }
+      start = origin + value;
     }
-    if (value > total - origin) {
-      call.fail(item(sizes, values, i) + ", but " + cut.label() + " has only " +
-                std::to_string(total - origin) + " " + unit +
-                (origin ? " left after the groups before it" : ""));
-    }
-    start = origin + value;
-  }
-  return values;
+  });
+  return view;
 }
 
 }  // namespace genai_ops

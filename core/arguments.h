@@ -1,6 +1,5 @@
 // Checks of the scales and counts that several families of ops take. Each returns a view of the
-// tensor, which it may first replace with a copy. Values are checked only on the host: reading a
-// GPU's would wait for it.
+// tensor, which it may first replace with a copy.
 #pragma once
 
 #include "core/call.h"

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "core/anywhere.h"
 #include "core/dtype.h"
 
 namespace genai_ops {
@@ -12,10 +13,15 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b > 0); }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 template <class T>
-static inline T read(const uint8_t* array, int64_t index = 0) {
+GENAI_ANYWHERE static inline T read(const uint8_t* array, int64_t index = 0) {
   T value;
   __builtin_memcpy(&value, array + index * int64_t{sizeof(T)}, sizeof(T));
   return value;
+}
+
+template <class T>
+GENAI_ANYWHERE static inline void write(uint8_t* array, int64_t index, T value) {
+  __builtin_memcpy(array + index * int64_t{sizeof(T)}, &value, sizeof(T));
 }
 
 // Rows of adjacent elements. An empty matrix may have no data.
@@ -23,7 +29,7 @@ struct Matrix {
   uint8_t* data;
   int64_t row_bytes;  // From one row to the next. Rows of an input may overlap.
 
-  uint8_t* row(int64_t index) const { return data + index * row_bytes; }
+  constexpr uint8_t* row(int64_t index) const { return data + index * row_bytes; }
 };
 
 // One fp32 multiplier for each block of a matrix.
@@ -31,12 +37,12 @@ struct Scales {
   uint8_t* data;
   int64_t row_bytes, depth_bytes;  // To the block below, and to the next one along the row.
 
-  uint8_t* at(int64_t row, int64_t depth = 0) const {
+  constexpr uint8_t* at(int64_t row, int64_t depth = 0) const {
     return data + row * row_bytes + depth * depth_bytes;
   }
-  float get(int64_t row, int64_t depth = 0) const { return read<float>(at(row, depth)); }
-  void set(int64_t row, int64_t depth, float value) const {
-    __builtin_memcpy(at(row, depth), &value, sizeof(value));
+  GENAI_ANYWHERE float get(int64_t row, int64_t depth = 0) const { return read<float>(at(row, depth)); }
+  GENAI_ANYWHERE void set(int64_t row, int64_t depth, float value) const {
+    write(at(row, depth), 0, value);
   }
 };
 
@@ -46,10 +52,10 @@ struct Counts {
   const uint8_t* data;
   Dtype dtype;
 
-  int64_t operator[](int64_t index) const {
+  GENAI_ANYWHERE int64_t operator[](int64_t index) const {
     return dtype == Dtype::i32 ? read<int32_t>(data, index) : read<int64_t>(data, index);
   }
-  int64_t clamped(int64_t index, int64_t least, int64_t most) const {
+  GENAI_ANYWHERE int64_t clamped(int64_t index, int64_t least, int64_t most) const {
     const int64_t value = (*this)[index];
     return value < least ? least : value > most ? most : value;
   }

@@ -8,12 +8,22 @@
 namespace genai_ops {
 
 // Raise this with any change to this file or to the descriptors.
-inline constexpr int32_t kBackendAbi = 1;
+inline constexpr int32_t kBackendAbi = 2;
 
 // Where a call runs.
 struct Launch {
   const void* target;  // Backend::target.
   int32_t threads;     // How many host threads the call may use.
+
+  // The rest is for GPUs.
+  int32_t device = 0;
+  void* stream = nullptr;
+  int32_t* clamp_flag = nullptr;  // On the device. A kernel that clamps a count sets it to 1.
+  const char* choice = "";        // One of Backend::choices, to use wherever it can run.
+  // Gives memory, aligned to 64 bytes, for what this call puts on the stream; or null.
+  uint8_t* (*allocate)(void* caller, int64_t bytes) = nullptr;
+  void (*warn)(void* caller, const char* message) = nullptr;
+  void* caller = nullptr;
 };
 
 // Entry points never throw. They return null, or a message that lives until the thread's next call.
@@ -25,6 +35,8 @@ struct Backend {
   const char* target_name;  // Such as "avx512".
   const char* variant;      // Such as "avx512-vnni", or the same name where there is only one.
   int32_t threaded;         // Zero if the library was built without a thread pool.
+  Dtype fp8;                // The FP8 that the target multiplies fastest.
+  const char* choices;      // Names of the kernels that a Launch may ask for, between spaces.
   Entry<GemmProblem> gemm;
   Entry<QuantizeProblem> quantize;
   Entry<DequantizeProblem> dequantize;

@@ -1,20 +1,12 @@
 #include "core/call.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
+#include <utility>
 
 namespace genai_ops {
 namespace {
 
-nb::handle backend_resolver;
-
 std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
-
-[[noreturn]] void throw_python(PyObject* type, const std::string& message) {
-  PyErr_SetString(type, message.c_str());
-  throw nb::python_error();
-}
 
 bool contains(Dtypes allowed, Dtype dtype) {
   return std::find(allowed.begin(), allowed.end(), dtype) != allowed.end();
@@ -29,20 +21,6 @@ std::string choices(Dtypes allowed) {
 }
 
 }  // namespace
-
-Backend open_backend(const std::string& path, const std::string& limit) {
-  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* const symbol = library ? dlsym(library, "genai_ops_open") : nullptr;
-  if (!symbol) throw_python(PyExc_OSError, dlerror());
-  Backend backend{};
-  const auto open = reinterpret_cast<decltype(&genai_ops_open)>(symbol);
-  if (const char* error = open(kBackendAbi, limit.c_str(), &backend)) {
-    throw_python(PyExc_ValueError, error);
-  }
-  return backend;
-}
-
-void set_backend_resolver(nb::object resolver) { backend_resolver = resolver.release(); }
 
 Tensor Call::read(nb::handle object, const char* name) const {
   if (!is_tensor(object)) {
@@ -133,13 +111,30 @@ void Call::raise(PyObject* type, const std::string& message) const {
   throw_python(type, op_ + (": " + message));
 }
 
-const Backend& Call::resolve() const {
-  const nb::object found = backend_resolver(first_);
+Route& Call::route() const {
+  if (route_) return *route_;
+  nb::object found = resolve_backend(first_);
   if (nb::isinstance<nb::str>(found)) {
     raise(PyExc_RuntimeError,
           first_name_ + (" is on " + text_of(first_.attr("device"))) + ", but " + text_of(found));
   }
-  return nb::cast<const Backend&>(found);  // The resolver keeps its back ends alive.
+  return route_.emplace(std::move(found), first_);
+}
+
+void Call::check_counts(const Tensor& counts, CountsCheck check) const {
+  if (counts.is_cpu() && !route().hides_counts) return check(counts);
+  if (!route().debug) return;
+  route().take_clamp_flag();  // An earlier call may have set it.
+  late_checks_.emplace_front(counts, std::move(check));
+}
+
+void Call::finish_launch(const char* error) const {
+  if (error) raise(PyExc_RuntimeError, error);
+  if (!route_->warning.empty()) warn(std::exchange(route_->warning, {}));
+  if (late_checks_.empty() || !route_->take_clamp_flag()) return;
+  for (const auto& [counts, check] : late_checks_) {
+    check(Tensor(counts.object().attr("cpu")(), counts.name()));
+  }
 }
 
 }  // namespace genai_ops

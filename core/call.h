@@ -2,12 +2,12 @@
 #pragma once
 
 #include <forward_list>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
 
-#include "core/backend.h"
-#include "core/tensor.h"
+#include "core/route.h"
 
 namespace genai_ops {
 
@@ -19,12 +19,6 @@ inline constexpr Dtype kBf16[] = {Dtype::bf16};
 inline constexpr Dtype kInt8[] = {Dtype::i8};
 inline constexpr Dtype kF32[] = {Dtype::f32};
 inline constexpr Dtype kIndices[] = {Dtype::i32, Dtype::i64};
-
-// Loads a back end's library, for good. Throws OSError, or ValueError if it refuses `limit`.
-Backend open_backend(const std::string& path, const std::string& limit);
-
-// `resolver(tensor)` gives the Backend for a tensor's device, or a string that says why none does.
-void set_backend_resolver(nb::object resolver);
 
 class Call {
  public:
@@ -50,28 +44,33 @@ class Call {
   [[noreturn]] void fail_shape(const Tensor& tensor, const std::string& wanted) const;
   void warn(const std::string& message) const;
 
+  // Both need the first tensor to have been read.
+  Dtype default_fp8() const { return route().fp8; }
+  const Backend& backend() const { return *route().backend; }
+
+  // `check` takes contiguous counts on the host, and fails if they are bad. A GPU's cannot be read
+  // without waiting, so they are checked only in debug mode, after a kernel has had to clamp them.
+  using CountsCheck = std::function<void(const Tensor&)>;
+  void check_counts(const Tensor& counts, CountsCheck check) const;
+
   template <class Problem>
   void launch(Entry<Problem> Backend::* entry, const Problem& problem) const {
-    const Backend& backend = resolve();
-    const Launch where{backend.target, torch_thread_count()};
-    const char* error;
-    {
-      const nb::gil_scoped_release unlocked;
-      error = (backend.*entry)(&where, &problem);
-    }
-    if (error) raise(PyExc_RuntimeError, error);
+    finish_launch(route().launch(entry, problem));
   }
 
  private:
   [[noreturn]] void raise(PyObject* type, const std::string& message) const;
   Tensor read(nb::handle object, const char* name) const;
-  const Backend& resolve() const;
+  Route& route() const;
+  void finish_launch(const char* error) const;
 
   const char* op_;
   nb::handle first_;
   const char* first_name_ = nullptr;
   bool on_cpu_ = false;
   std::forward_list<std::string> item_names_;
+  mutable std::optional<Route> route_;
+  mutable std::forward_list<std::pair<Tensor, CountsCheck>> late_checks_;
 };
 
 }  // namespace genai_ops

@@ -28,6 +28,15 @@ constexpr int64_t size_of(Dtype dtype) {
   return dtype == Dtype::i64 ? 8 : 4;
 }
 
+// As torch has it.
+constexpr const char* name_of(Dtype dtype) {
+  constexpr const char* kNames[] = {
+      "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "bfloat16",
+      "float16",       "float32",         "int8",        "int32",           "int64"};
+  static_assert(sizeof(kNames) / sizeof(*kNames) == int(Dtype::other));
+  return kNames[int(dtype)];
+}
+
 struct Fp8Format {
   int mantissa_bits;
   int exponent_bias;

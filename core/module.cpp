@@ -12,11 +12,14 @@ NB_MODULE(_core, module) {
   nb::class_<Backend>(module, "Backend")
       .def_ro("target_name", &Backend::target_name)
       .def_ro("variant", &Backend::variant)
+      .def_ro("choices", &Backend::choices)
+      .def_prop_ro("fp8", [](const Backend& backend) { return torch_dtype_of(backend.fp8); })
       .def_prop_ro("threaded", [](const Backend& backend) { return backend.threaded != 0; });
   module.def("open_backend", open_backend);
   module.def("set_backend_resolver", set_backend_resolver);
   module.attr("PACK_ROWS") = kPackRows;
   module.attr("PACK_DEPTH") = kPackDepth;
+  module.attr("PADDED_DEPTH") = kPaddedDepth;
   module.attr("SHUFFLE_SIDE") = kShuffleSide;
   module.attr("SHUFFLE_DEPTH") = kShuffleDepth;
   module.attr("GROUPWISE_SIDE") = kGroupwiseSide;

@@ -14,6 +14,14 @@ struct Recipe {
   // True: r = largest / a, q = x * r, and scale = 1 / r.
   bool multiplies;
   float amax_floor;
+
+  // What x is divided or multiplied by. A NaN `amax` fails both comparisons, and so gives NaN.
+  constexpr float factor(float amax, float cap, float largest) const {
+    if (amax > cap) amax = cap;
+    if (amax < amax_floor) amax = amax_floor;
+    return multiplies ? largest / amax : amax / largest;
+  }
+  constexpr float scale(float factor) const { return multiplies ? 1 / factor : factor; }
 };
 
 inline constexpr Recipe kDividingRecipe{false, 1.0f / 512};
@@ -35,6 +43,8 @@ enum class WeightLayout : int32_t {
 inline constexpr int64_t kPackRows = 4, kPackDepth = 64;
 inline constexpr int64_t kShuffleSide = 16, kShuffleDepth = 64;
 inline constexpr int64_t kGroupwiseSide = 128;
+inline constexpr int64_t kPaddedDepth = 16;
+inline constexpr int64_t kCostlyCopy = 1 << 20;  // Copying this many weights earns a warning.
 
 // y[m, n] = sum over k of (x[m, k] * its scale) * (w[n, k] * its scale), plus bias[n].
 struct GemmGroup {
@@ -50,7 +60,7 @@ struct ScaleBlocks {
   int64_t depth = 0;  // A multiple of kPackDepth, or 0 for all of K.
 
   // The scales in a row of k elements. An empty row has one.
-  int64_t along(int64_t k) const { return depth && k ? ceil_div(k, depth) : 1; }
+  constexpr int64_t along(int64_t k) const { return depth && k ? ceil_div(k, depth) : 1; }
 };
 
 // Which size of the whole is shared out among the groups.
@@ -78,6 +88,10 @@ struct Split {
 struct GemmProblem {
   Dtype x_dtype, w_dtype, y_dtype, bias_dtype;  // int8 operands are summed in int32.
   WeightLayout w_layout = WeightLayout::plain;
+  bool w_padded = false;  // Zeros follow each plain row, up to a multiple of kPaddedDepth.
+  // W has e4m3fn's codes as e4m3fnuz, so each stands for twice its value, and quantize_x rounds as
+  // for e4m3fn. Only a back end whose own FP8 is e4m3fnuz is given this.
+  bool w_halved = false;
   ScaleBlocks blocks;
   float scale = 1;  // Multiplies every sum. It is 1 wherever the groups have scales.
   // Quantize x to w_dtype first, with a scale for each block, instead of reading x_scale.
@@ -99,7 +113,7 @@ struct QuantizeProblem {
   Dtype x_dtype, q_dtype;
   Matrix x, q;
   Scales scale;
-  Recipe recipe;
+  Recipe recipe;  // By column or by tensor, it divides.
   const uint8_t* amax_cap;  // One fp32.
   const int64_t* seed;      // Asks for stochastic rounding, by row or by tensor.
 

@@ -7,14 +7,9 @@
 namespace genai_ops {
 namespace {
 
-constexpr const char* kDtypeNames[] = {
-    "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "bfloat16",
-    "float16",       "float32",         "int8",        "int32",           "int64"};
-static_assert(std::size(kDtypeNames) == size_t(Dtype::other));
-
 // Looked up once, and never released: the interpreter may be gone when static objects die.
 struct {
-  nb::handle tensor_type, get_num_threads, dtypes[std::size(kDtypeNames)];
+  nb::handle tensor_type, get_num_threads, dtypes[size_t(Dtype::other)];
   nb::handle dtype, is_cpu, shape, stride, data_ptr, new_empty, dtype_keyword;
 } torch;
 
@@ -49,6 +44,11 @@ nb::object to_tuple(const Shape& shape) {
 
 }  // namespace
 
+void throw_python(PyObject* type, const std::string& message) {
+  PyErr_SetString(type, message.c_str());
+  throw nb::python_error();
+}
+
 void import_torch() {
   const nb::module_ module = nb::module_::import_("torch");
   const auto member = [&](const char* name) { return nb::getattr(module, name).release(); };
@@ -57,7 +57,7 @@ void import_torch() {
   };
   torch.tensor_type = member("Tensor");
   torch.get_num_threads = member("get_num_threads");
-  std::transform(std::begin(kDtypeNames), std::end(kDtypeNames), torch.dtypes, member);
+  for (int i = 0; i < int(Dtype::other); ++i) torch.dtypes[i] = member(name_of(Dtype(i)));
   torch.dtype = intern("dtype");
   torch.is_cpu = intern("is_cpu");
   torch.shape = intern("shape");
@@ -77,6 +77,8 @@ Dtype dtype_of(nb::handle torch_dtype) {
                torch.dtypes);
 }
 
+nb::handle torch_dtype_of(Dtype dtype) { return torch.dtypes[size_t(dtype)]; }
+
 int torch_thread_count() { return nb::cast<int>(torch.get_num_threads()); }
 
 std::string to_text(const Shape& shape) {
@@ -87,7 +89,7 @@ std::string to_text(const Shape& shape) {
 
 std::string to_text(double value) { return nb::repr(nb::float_(value)).c_str(); }
 
-std::string to_text(Dtype dtype) { return std::string("torch.") + kDtypeNames[size_t(dtype)]; }
+std::string to_text(Dtype dtype) { return std::string("torch.") + name_of(dtype); }
 
 Tensor::Tensor(nb::object object, const char* name)
     : object_(std::move(object)),

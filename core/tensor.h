@@ -20,10 +20,13 @@ std::string to_text(const Shape& shape);
 std::string to_text(Dtype dtype);
 std::string to_text(double value);
 
+[[noreturn]] void throw_python(PyObject* type, const std::string& message);
+
 // Must run once before anything else here.
 void import_torch();
 bool is_tensor(nb::handle object);
 Dtype dtype_of(nb::handle torch_dtype);
+nb::handle torch_dtype_of(Dtype dtype);
 int torch_thread_count();
 
 class Tensor {

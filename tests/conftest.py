@@ -11,7 +11,9 @@ from hypothesis import HealthCheck, settings
 import genai_ops
 from genai_ops import _core
 from genai_ops._backends import LIBRARIES, Library
-from support import ROOT, VARIANTS
+from genai_ops._libraries import SimulatedLibrary
+from simulated import BUILD, SIMULATORS, WAVE32, WITHOUT_GEMM, WRITTEN_FOR_E4M3FN
+from support import E4M3, ROOT, VARIANTS
 
 settings.register_profile(
     "seeded",
@@ -26,6 +28,8 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--sanitized", action="store_true", help="run on `make test-sanitize`'s build")
+    parser.addoption("--need", action="append", default=[], help="fail without this back end")
+    parser.addoption("--backend", action="append", help="test only this back end")
 
 
 def pytest_configure(config):
@@ -44,25 +48,40 @@ def pytest_configure(config):
             name, library = f"{name}-emulated", Library(emulated, "cpu", variant)
         assert library.loaded.variant == variant
         LIBRARIES[name] = library
+    if not sanitized:
+        LIBRARIES[WAVE32] = SimulatedLibrary(BUILD / "tests/native/libsim_wave32.so", "cpu")
+    for name in config.getoption("need") + (config.getoption("backend") or []):
+        loaded = LIBRARIES[name].loaded if name in LIBRARIES else f"choose from {list(LIBRARIES)}"
+        if isinstance(loaded, str):
+            raise pytest.UsageError(f"the {name} back end is unavailable: {loaded}")
 
 
-def tested_backends():
-    return [name for name in genai_ops.backends() if name != "cpu"]
+def usable_backends(config):
+    return config.getoption("backend") or genai_ops.backends()
+
+
+def tested_backends(config):
+    return [name for name in usable_backends(config) if name != "cpu"]
 
 
 def pytest_generate_tests(metafunc):
+    if "simulator" in metafunc.fixturenames:
+        names = [name for name in usable_backends(metafunc.config) if name in SIMULATORS]
+        metafunc.parametrize("simulator", names, indirect=True)
     if "backend" not in metafunc.fixturenames:
         return
-    names = tested_backends()
+    names = tested_backends(metafunc.config)
     if metafunc.definition.get_closest_marker("best_cpu_only"):
-        names = [name for name in genai_ops.backends() if not name.startswith("cpu-")]
+        names = [name for name in usable_backends(metafunc.config) if not name.startswith("cpu-")]
+    if metafunc.definition.path.name not in WITHOUT_GEMM:
+        names = [name for name in names if name != WAVE32]
     if metafunc.definition.get_closest_marker("host_memory"):
         names = [name for name in names if LIBRARIES[name].device_type == "cpu"]
     metafunc.parametrize("backend", names, indirect=True)
 
 
-def pytest_terminal_summary(terminalreporter):
-    terminalreporter.write_line("back ends: " + ", ".join(tested_backends()))
+def pytest_terminal_summary(terminalreporter, config):
+    terminalreporter.write_line("back ends: " + ", ".join(tested_backends(config)))
 
 
 @pytest.fixture
@@ -71,6 +90,16 @@ def backend(request):
     device = LIBRARIES[request.param].device_type
     placing = nullcontext() if device == "cpu" else torch.device(device)
     with genai_ops.use_backend(request.param), placing:
+        is_own = genai_ops.default_fp8(device) == E4M3
+        needs_asking = not is_own and request.node.originalname in WRITTEN_FOR_E4M3FN
+        with genai_ops.use_fp8(E4M3) if needs_asking else nullcontext():
+            yield request.param
+
+
+@pytest.fixture
+def simulator(request):
+    """As `backend`, for each simulated CK back end. The test is skipped if none is built."""
+    with genai_ops.use_backend(request.param):
         yield request.param
 
 

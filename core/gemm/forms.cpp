@@ -16,7 +16,7 @@ Gemm Gemm::bf16(Call& call, nb::handle x_object, nb::handle w) {
 }
 
 std::string Gemm::w_label() const {
-  if (problem.w_layout != WeightLayout::packed) return w_.label();
+  if (problem.w_layout != WeightLayout::packed && !problem.w_padded) return w_.label();
   return w_.name() + (" " + to_text(Shape{group.n, group.k}));
 }
 
@@ -54,12 +54,15 @@ Gemm& Gemm::plain() {
 }
 
 Gemm& Gemm::packed(int64_t n, int64_t k) {
-  const Shape packed{ceil_div(n, kPackRows), ceil_div(k, kPackDepth), kPackRows, kPackDepth};
+  problem.w_padded = w_.dims() == 2;
+  const Shape packed = problem.w_padded
+                           ? Shape{n, round_up(k, kPaddedDepth)}
+                           : Shape{ceil_div(n, kPackRows), ceil_div(k, kPackDepth), kPackRows, kPackDepth};
   if (n < 0 || k < 0 || w_.shape() != packed) {
     call_.fail(w_.label() + " is not the packed form of " + to_text(Shape{n, k}));
   }
   call_.require_rows(x_);
-  problem.w_layout = WeightLayout::packed;
+  if (!problem.w_padded) problem.w_layout = WeightLayout::packed;
   set_sizes(x_.rows(), n, k);
   return *this;
 }

@@ -20,7 +20,7 @@ class Gemm {
 
   // The form comes first.
   Gemm& plain();                                        // X [..., K], W [N, K]
-  Gemm& packed(int64_t n, int64_t k);                   // The same, with W in WeightLayout::packed.
+  Gemm& packed(int64_t n, int64_t k);                   // The same, with W as Fp8Linear holds it.
   Gemm& preshuffled();                                  // The same, with W from ck_preshuffle.
   Gemm& batched();                                      // X [G, M, K], W [G, N, K]
   Gemm& padded(nb::handle valid_rows, bool zero_rest);  // The same, with fewer rows in use.
@@ -47,8 +47,6 @@ class Gemm {
   GemmGroup group{};
 
  private:
-  static constexpr int64_t kCostlyCopy = 1 << 20;  // Copying this many weights earns a warning.
-
   void set_sizes(int64_t m, int64_t n, int64_t k);
   void split(Cut cut, int64_t count);
   void read_sizes(nb::handle sizes, const char* name);

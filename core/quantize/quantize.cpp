@@ -14,7 +14,7 @@ Quantize::Quantize(Call& call, Tensor x, Granularity granularity, Recipe recipe)
   problem.rows = x_.rows();
   problem.columns = problem.by_row.q_columns = x_.size(-1);
   problem.x_dtype = x_.dtype();
-  problem.q_dtype = kDefaultFp8;
+  problem.q_dtype = call.default_fp8();
   problem.x = x_.matrix();
   problem.scale = {nullptr, sizeof(float), sizeof(float)};
 }

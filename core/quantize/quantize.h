@@ -5,8 +5,6 @@
 
 namespace genai_ops {
 
-inline constexpr Dtype kDefaultFp8 = Dtype::e4m3fn;
-
 struct Quantized {
   Tensor q, scale;
 

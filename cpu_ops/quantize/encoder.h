@@ -33,13 +33,9 @@ class Encoder {
         recipe_(recipe),
         seed_(seed) {}
 
-  // What EncodeArgs::factors holds. A NaN `amax` fails both comparisons, and so gives NaN.
-  float factor(float amax) const {
-    if (amax > cap_) amax = cap_;
-    if (amax < recipe_.amax_floor) amax = recipe_.amax_floor;
-    return recipe_.multiplies ? largest_ / amax : amax / largest_;
-  }
-  float scale(float factor) const { return recipe_.multiplies ? 1 / factor : factor; }
+  // What EncodeArgs::factors holds.
+  float factor(float amax) const { return recipe_.factor(amax, cap_, largest_); }
+  float scale(float factor) const { return recipe_.scale(factor); }
 
   // In these three, each `run` columns of the tile share a scale.
   void scan(const Tile& tile, int64_t run, float* amaxes) const {

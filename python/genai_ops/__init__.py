@@ -3,8 +3,9 @@
 from importlib.metadata import version
 
 from genai_ops import nn, reference
-from genai_ops._backends import backends, use_backend
+from genai_ops._backends import backends, counts_were_clamped, debug_mode, default_fp8, use_backend, use_fp8
 from genai_ops.activation import silu_mul, silu_mul_quant
+from genai_ops.fnuz import to_fnuz
 from genai_ops.gemm import (
     bf16bf16bf16,
     bf16f8bf16_rowwise,
@@ -60,6 +61,9 @@ __all__ = [
     "bf16bf16bf16_grouped_stacked",
     "bf16f8bf16_rowwise",
     "ck_preshuffle",
+    "counts_were_clamped",
+    "debug_mode",
+    "default_fp8",
     "dequantize_fp8_block",
     "dequantize_fp8_row",
     "f8f8bf16",
@@ -94,5 +98,7 @@ __all__ = [
     "reference",
     "silu_mul",
     "silu_mul_quant",
+    "to_fnuz",
     "use_backend",
+    "use_fp8",
 ]

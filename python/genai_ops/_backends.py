@@ -1,51 +1,69 @@
-"""The back ends: shared libraries that load on first use."""
+"""Which back end a call goes to, and the settings that it runs under."""
 
 import os
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from genai_ops import _core
+from genai_ops._dtypes import FP8_DTYPES
+from genai_ops._libraries import (
+    AMD_ARCHITECTURES,
+    FOLDER,
+    AmdLibrary,
+    GpuLibrary,
+    Library,
+    SimulatedLibrary,
+)
+
+LIBRARIES: dict[str, Library] = {
+    "cpu": Library(FOLDER / "libcpu_ops.so", "cpu"),
+    "ck": AmdLibrary(FOLDER / "libck_ops_{}.so", "cuda"),
+} | {
+    f"ck-sim-{name}": SimulatedLibrary(FOLDER / f"libck_sim_{name}.so", "cpu")
+    for name in AMD_ARCHITECTURES
+}
 
 
-@dataclass
-class Library:
-    """A back end that may or may not be usable here."""
-
-    path: Path
-    device_type: str
-    limit: str | None = None
-    """The best instruction set that it may use. None leaves that to GENAI_OPS_ISA."""
-
-    @cached_property
-    def loaded(self) -> _core.Backend | str:
-        """The back end, or the reason why it is unavailable."""
-        limit = self.limit or os.environ.get("GENAI_OPS_ISA", "").strip().lower()
-        try:
-            backend = _core.open_backend(str(self.path), limit)
-        except OSError as error:
-            return f"its library does not load ({error}); reinstall genai-ops to rebuild it"
-        except ValueError as error:
-            return f"with GENAI_OPS_ISA={limit}, {error}" if limit else str(error)
-        if not backend.threaded:
-            warnings.warn(
-                "genai_ops was built without OpenMP, so its CPU kernels use one thread",
-                stacklevel=1,
-            )
-        return backend
+class Settings(NamedTuple):
+    chosen: dict[str, str]
+    """The back end's name, by device type. It is replaced, and never changed."""
+    debug: bool
+    fp8: torch.dtype | None = None
+    kernel: str = ""
 
 
-LIBRARIES = {"cpu": Library(Path(_core.__file__).with_name("libcpu_ops.so"), "cpu")}
+class Route(NamedTuple):
+    """All that a call needs besides its problem. core/route.cpp reads the fields in this order."""
 
-# The back end's name, by device type. use_backend replaces the mapping and never changes it.
-_DEFAULTS = {"cpu": "cpu"}
-_chosen: ContextVar[dict[str, str]] = ContextVar("genai_ops_backends", default=_DEFAULTS)
+    backend: _core.Backend
+    fp8: torch.dtype | None
+    device: int = 0
+    stream: int = 0
+    clamp_flag: Tensor | None = None
+    hides_counts: bool = False
+    debug: bool = False
+    kernel: str = ""
+
+
+_DEFAULTS = Settings(
+    chosen={"cpu": "cpu"} | ({"cuda": "ck"} if torch.version.hip else {}),
+    debug=os.environ.get("GENAI_OPS_DEBUG", "").strip().lower() not in ("", "0", "false", "off"),
+)
+_settings = ContextVar("genai_ops_settings", default=_DEFAULTS)
+
+
+@contextmanager
+def _changed(**changes: Any) -> Iterator[None]:
+    token = _settings.set(_settings.get()._replace(**changes))
+    try:
+        yield
+    finally:
+        _settings.reset(token)
 
 
 def backends() -> list[str]:
@@ -61,19 +79,77 @@ def use_backend(name: str) -> Iterator[None]:
     library = LIBRARIES[name]
     if isinstance(library.loaded, str):
         raise RuntimeError(f"use_backend: {name!r} is unavailable: {library.loaded}")
-    token = _chosen.set({**_chosen.get(), library.device_type: name})
-    try:
+    with _changed(chosen={**_settings.get().chosen, library.device_type: name}):
         yield
-    finally:
-        _chosen.reset(token)
 
 
-def backend_for(tensor: Tensor) -> _core.Backend | str:
-    """The back end for a tensor's device, or the reason why there is none."""
-    name = _chosen.get().get("cpu" if tensor.is_cpu else tensor.device.type)
+def use_fp8(dtype: torch.dtype) -> AbstractContextManager[None]:
+    """Make this thread's quantize ops give `dtype`, in place of their device's own FP8."""
+    if dtype not in FP8_DTYPES:
+        raise TypeError(f"use_fp8: dtype is {dtype}, but must be one of {FP8_DTYPES}")
+    return _changed(fp8=dtype)
+
+
+def debug_mode(enabled: bool = True) -> AbstractContextManager[None]:
+    """Make this thread's GPU calls wait for their kernels, and raise on bad counts as a CPU does."""
+    return _changed(debug=bool(enabled))
+
+
+def use_kernel(name: str) -> AbstractContextManager[None]:
+    """Prefer one of a back end's `choices`, wherever it can run the problem."""
+    return _changed(kernel=name)
+
+
+def library_for(device: torch.device) -> Library | None:
+    name = _settings.get().chosen.get(device.type)
+    return LIBRARIES[name] if name else None
+
+
+def own_fp8(device: torch.device) -> torch.dtype:
+    """The FP8 that the device's back end multiplies fastest."""
+    library = library_for(device)
+    if library is None or isinstance(library.loaded, str):
+        return torch.float8_e4m3fn
+    backend = library.on(device)
+    return torch.float8_e4m3fn if isinstance(backend, str) else backend.fp8
+
+
+def default_fp8(device: torch.device | str = "cpu") -> torch.dtype:
+    """The dtype that the quantize ops give on a device: e4m3fnuz on gfx942, e4m3fn elsewhere."""
+    return _settings.get().fp8 or own_fp8(torch.device(device))
+
+
+def counts_were_clamped(device: torch.device | str) -> bool:
+    """Whether a kernel has clamped a bad size or count since this was last asked. It waits."""
+    device = torch.empty(0, device=device).device
+    library = library_for(device)
+    if not isinstance(library, GpuLibrary):
+        return False
+    flag = library.clamp_flag(device)
+    was_set = bool(flag)
+    flag.zero_()
+    return was_set
+
+
+def backend_for(tensor: Tensor) -> _core.Backend | Route | str:
+    """Where a tensor's calls go, or the reason why there is nowhere."""
+    settings = _settings.get()
+    name = settings.chosen.get("cpu" if tensor.is_cpu else tensor.device.type)
     if name is None:
         return "this build has no back end for that device; move the tensors to the CPU"
-    backend = LIBRARIES[name].loaded
+    library = LIBRARIES[name]
+    backend = library.loaded if type(library) is Library else library.on(tensor.device)
     if isinstance(backend, str):
         return f"the {name} back end is unavailable: {backend}"
-    return backend
+    if not isinstance(library, GpuLibrary):
+        return Route(backend, settings.fp8) if settings.fp8 else backend
+    device = tensor.device
+    return Route(
+        backend,
+        settings.fp8,
+        *library.place(device),
+        library.clamp_flag(device),
+        library.hides_counts,
+        settings.debug and library.can_wait(),
+        settings.kernel,
+    )

@@ -1,10 +1,11 @@
 # The compiled core. It also has one kernel for each schema in _schemas.py, under the op's name.
 from collections.abc import Callable
 
-from torch import Tensor
+from torch import Tensor, dtype
 
 PACK_ROWS: int
 PACK_DEPTH: int
+PADDED_DEPTH: int
 SHUFFLE_SIDE: int
 SHUFFLE_DEPTH: int
 GROUPWISE_SIDE: int
@@ -24,6 +25,10 @@ class Backend:
     def variant(self) -> str: ...
     @property
     def threaded(self) -> bool: ...
+    @property
+    def fp8(self) -> dtype: ...
+    @property
+    def choices(self) -> str: ...
 
 def open_backend(path: str, limit: str, /) -> Backend: ...
-def set_backend_resolver(resolver: Callable[[Tensor], Backend | str], /) -> None: ...
+def set_backend_resolver(resolver: Callable[[Tensor], object], /) -> None: ...

@@ -20,13 +20,13 @@ _in_profiler = _probe(torch.autograd, "_profiler_enabled")
 
 
 def are_unobserved(*tensors: Tensor | None) -> bool:
-    """Whether the dispatcher would do nothing but hand these tensors to a CPU kernel."""
+    """Whether the dispatcher would do nothing but hand these tensors to our kernel."""
     if torch.compiler.is_compiling() or _in_dispatch_mode() or _in_function_mode():
         return False
     for tensor in tensors:
         if tensor is None:
             continue
-        if type(tensor) is not Tensor or not tensor.is_cpu:
+        if type(tensor) is not Tensor or not (tensor.is_cpu or tensor.is_cuda):
             return False
         if tensor.requires_grad or tensor.is_neg() or tensor.is_nested:
             return False

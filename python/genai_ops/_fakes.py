@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from genai_ops._dtypes import DEFAULT_FP8
+from genai_ops._backends import default_fp8
 
 
 def no_result(*_: Any) -> None:
@@ -59,7 +59,7 @@ def _quantized(
 ) -> tuple[Tensor, Tensor]:
     device = device or x.device
     return (
-        x.new_empty(shape or x.shape, dtype=dtype or DEFAULT_FP8, device=device),
+        x.new_empty(shape or x.shape, dtype=dtype or default_fp8(x.device), device=device),
         x.new_empty(scale_shape, dtype=torch.float32, device=device),
     )
 
@@ -105,7 +105,7 @@ def get_fp8_per_tensor_scale(input: Tensor, *_: Any) -> Tensor:
 
 
 def quantize_fp8_per_tensor_fixed_scale(input: Tensor, *_: Any) -> Tensor:
-    return input.new_empty(input.shape, dtype=DEFAULT_FP8)
+    return input.new_empty(input.shape, dtype=default_fp8(input.device))
 
 
 def quantize_fp8_block(

@@ -73,6 +73,6 @@ SCHEMAS = {
     ),
     "_packed_linear": (
         "(Tensor input, Tensor weight, Tensor weight_scale, Tensor? bias, int out_features,"
-        " int in_features, str recipe) -> Tensor"
+        " int in_features, str recipe, bool halved=False) -> Tensor"
     ),
 }

@@ -1,4 +1,4 @@
-"""Show the build, the back ends, and why any is unavailable."""
+"""Show the build, the back ends, the devices, and why any is unavailable."""
 
 import argparse
 import os
@@ -9,7 +9,9 @@ import torch
 import genai_ops
 from genai_ops import _core
 from genai_ops._backends import LIBRARIES
+from genai_ops._libraries import build_record
 from genai_ops.bench.machine import cpu_name
+from genai_ops.cli.amd_devices import amd_devices
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +39,16 @@ def run(_: argparse.Namespace) -> int:
             if not backend.threaded:
                 status += ", built without OpenMP"
         lines[f"back end {name}"] = status
-    lines["GPU back ends"] = "none in this release"
+    if "missing" not in (ck := build_record()["ck"]):
+        match = "those of the pin" if ck["is_pinned"] else "not those recorded for the pin"
+        lines["CK"] = f"from {ck['origin']}; its headers are {match}, {ck['pin']}"
+        lines["CK headers"] = f"sha256 {ck['headers_sha256']}"
+        lines["HIP compiler"] = f"from {ck['compiler']}"
+    devices = amd_devices()
+    if isinstance(devices, str):
+        lines["AMD devices"] = devices
+    else:
+        lines |= {f"AMD device {index}": line for index, line in enumerate(devices)}
     for label, value in lines.items():
         print(f"{label:<15} {value}")
     return 0

@@ -12,7 +12,7 @@ from genai_ops import _core
 from genai_ops._dtypes import FLOAT_DTYPES, FP8_DTYPES
 from genai_ops._eager import are_unobserved
 from genai_ops._registry import ops
-from genai_ops.nn._packing import pack, unpack
+from genai_ops.nn._packing import Packing, best_packing, pack, unpack
 from genai_ops.nn._recipes import check_recipe, quantize_weight, scale_shape
 
 
@@ -64,7 +64,8 @@ class Fp8Linear(nn.Module):
                 raise ValueError(f"Fp8Linear: {name} is {size}, but must not be negative")
         self.in_features, self.out_features, self.recipe = in_features, out_features, recipe
         weight = torch.zeros(out_features, in_features, dtype=torch.float8_e4m3fn, device=device)
-        self.register_buffer("packed_weight", pack(weight), persistent=False)
+        self.register_buffer("packed_weight", None, persistent=False)
+        self._hold(weight)
         ones = weight.new_ones(scale_shape(recipe, out_features, in_features), dtype=torch.float32)
         self.register_buffer("weight_scale", ones)
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
@@ -77,7 +78,7 @@ class Fp8Linear(nn.Module):
         out_features, in_features = linear.weight.shape
         layer = cls(in_features, out_features, bias=False, device="meta", recipe=recipe)
         weight, layer.weight_scale = quantize_weight(recipe, linear.weight.detach())
-        layer.packed_weight = pack(weight)
+        layer._hold(weight)
         if linear.bias is not None:
             layer.bias = nn.Parameter(linear.bias.detach().clone(), requires_grad=False)
         return layer.train(linear.training)
@@ -85,7 +86,20 @@ class Fp8Linear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """An unpacked copy of the FP8 weight. To change the weight, load a state dict."""
-        return unpack(self.packed_weight, self.out_features, self.in_features)
+        return unpack(self.packed_weight, self._packing, self.out_features, self.in_features)
+
+    @property
+    def _packing(self) -> Packing:
+        return Packing(self.packed_weight.dim() == 2, self._halved)
+
+    @property
+    def _weight_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self._halved else self.packed_weight.dtype
+
+    def _hold(self, weight: Tensor) -> None:
+        """Packs a plain weight for its device's back end."""
+        packing = best_packing(weight.device, weight.dtype)
+        self.packed_weight, self._halved = pack(weight, packing), packing.halved
 
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ takes about a microsecond for each tensor, which shows in decoding.
@@ -99,6 +113,7 @@ class Fp8Linear(nn.Module):
             self.out_features,
             self.in_features,
             self.recipe,
+            self._halved,
         )
 
     def extra_repr(self) -> str:
@@ -108,7 +123,10 @@ class Fp8Linear(nn.Module):
         )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Fp8Linear:
-        """`.to()`, `.half()` and the like move everything, but cast only the bias."""
+        """`.to()`, `.half()` and the like move everything, but cast only the bias.
+
+        The weight is then packed anew, if its back end wants it otherwise.
+        """
 
         def keeping_quantized_dtypes(tensor: Tensor) -> Tensor:
             if tensor is not self.packed_weight and tensor is not self.weight_scale:
@@ -119,6 +137,8 @@ class Fp8Linear(nn.Module):
 
         nn.Module._apply(self, keeping_quantized_dtypes, recurse)
         self.packed_weight = self.packed_weight.contiguous()  # Undoes channels_last.
+        if self._packing != best_packing(self.packed_weight.device, self._weight_dtype):
+            self._hold(self.weight)
         return self
 
     def _save_to_state_dict(
@@ -160,11 +180,11 @@ class Fp8Linear(nn.Module):
     def _load_weight(self, weight: Tensor, assign: bool) -> None:
         """Whatever shares this layer's tensors sees new codes and new scales, or neither."""
         if assign:
-            self.packed_weight = pack(weight)
-        elif weight.dtype == self.packed_weight.dtype:
-            self.packed_weight.copy_(pack(weight))
+            self._hold(weight)
+        elif weight.dtype == self._weight_dtype:
+            self.packed_weight.copy_(pack(weight, self._packing))
         else:
-            self.packed_weight = pack(weight.to(self.packed_weight.device))
+            self._hold(weight.to(self.packed_weight.device))
             self.weight_scale = self.weight_scale.clone()
 
     def _loading_problem(self, prefix: str, weight: Any, scale: Any) -> str | None:
@@ -196,11 +216,11 @@ class Fp8Linear(nn.Module):
         # The codes go as bytes because plain pickle cannot read FP8 tensors back.
         state = nn.Module.__getstate__(self)
         state["_buffers"] = {**self._buffers, "packed_weight": None}
-        state["plain_weight"] = (self.weight.view(torch.uint8), self.packed_weight.dtype)
+        state["plain_weight"] = (self.weight.view(torch.uint8), self._weight_dtype)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         codes, dtype = state.pop("plain_weight")
         nn.Module.__setstate__(self, state)
-        self.packed_weight = pack(codes.view(dtype))
+        self._hold(codes.view(dtype))

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from genai_ops._dtypes import DEFAULT_FP8
+from genai_ops._backends import default_fp8
 from genai_ops.reference._layouts import spread_scales
 from genai_ops.reference._rounding import cast, divisor, multiplier, round_randomly, row_amax
 
@@ -36,7 +36,7 @@ def quantize_fp8_per_row(
     output_dtype: torch.dtype | None = None,
     stochastic_rounding: bool = False,
 ) -> list[Tensor]:
-    dtype = output_dtype or DEFAULT_FP8
+    dtype = output_dtype or default_fp8(input.device)
     scale = divisor(row_amax(input.float()), scale_ub, dtype=dtype)
     scaled = input.float() / scale[..., None]
     return [cast(round_randomly(scaled, dtype) if stochastic_rounding else scaled, dtype), scale]

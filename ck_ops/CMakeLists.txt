@@ -1,0 +1,40 @@
+# One library for each architecture: CK's FP8 type differs between them, and a device loads only its
+# own. The target `ck_ops` builds them all.
+string(JSON ck_path GET "${CK_SOURCE}" path)
+
+set(CK_ENABLE_ALL_DTYPES ON)
+set(CK_USE_XDL ON)
+set(CK_USE_GFX94 ON)
+configure_file(${ck_path}/include/ck/config.h.in include/ck/config.h)
+
+add_custom_target(ck_ops)
+foreach(architecture IN LISTS GENAI_OPS_AMD_ARCHITECTURES)
+  run_tool(instances generate ck ${architecture} ${PROJECT_BINARY_DIR}/generated/${architecture})
+  list(POP_BACK instances table)
+  set(flags -isystem ${ck_path}/include -isystem ${CMAKE_CURRENT_BINARY_DIR}/include -ffp-contract=on)
+  if(NOT architecture STREQUAL gfx942)
+    list(APPEND flags -DCK_USE_OCP_FP8=1)
+  endif()
+  # CK's pipelines schedule their own instructions, and its build asks for the same.
+  hip_units(ck_units ${architecture} SOURCES ${instances} ck_ops/table.hip FLAGS ${flags}
+    CODEGEN_FLAGS "-mllvm=-enable-post-misched=0" "-mllvm=--lsr-drop-solution=1")
+  gpu_ops_sources(kernels host ${architecture})
+  hip_units(own_units ${architecture} SOURCES ${kernels} FLAGS -ffp-contract=off)
+  hip_objects(objects ck_host_${architecture} ${architecture} UNITS ${ck_units} ${own_units}
+    SOURCES ${table} ${host} ck_ops/backend.cpp ck_ops/select.cpp)
+
+  # It names no HIP runtime, and takes the one that torch has loaded: streams belong to a runtime,
+  # and torch's own changes with its releases.
+  add_library(ck_ops_${architecture} SHARED ${objects})
+  set_target_properties(ck_ops_${architecture} PROPERTIES LINKER_LANGUAGE CXX)
+  add_dependencies(ck_ops ck_ops_${architecture})
+  install(TARGETS ck_ops_${architecture} LIBRARY DESTINATION genai_ops)
+
+  if(GENAI_OPS_SIMULATOR AND SIMULATOR_FOUND)
+    add_simulator(ck_sim_${architecture} ${architecture} UNITS ${ck_units} ${own_units}
+      OBJECTS ${objects})
+    # Two targets that share a custom command must not both run it.
+    add_dependencies(ck_sim_${architecture} ck_ops_${architecture})
+    install(TARGETS ck_sim_${architecture} LIBRARY DESTINATION genai_ops)
+  endif()
+endforeach()

@@ -1,0 +1,160 @@
+// CK's headers, and all that we know about how its versions differ. Whatever a CK bump may rename,
+// reorder or fix is named here and nowhere else.
+#pragma once
+
+#include <hip/hip_runtime.h>
+
+#include <array>
+#include <iostream>  // CK's headers use this and <map> without including them.
+#include <map>
+#include <vector>
+
+#include "ck/ck.hpp"
+#include "ck/tensor_operation/gpu/device/impl/device_gemm_multiple_d_xdl_cshuffle_v3_ab_scale.hpp"
+#include "ck/tensor_operation/gpu/element/element_wise_operation.hpp"
+#include "ck/tensor_operation/gpu/grid/gridwise_gemm_xdl_cshuffle_v3_multi_d.hpp"
+#include "ck/tensor_operation/gpu/grid/gridwise_gemm_xdl_cshuffle_v3_multi_d_b_preshuffle.hpp"
+
+// An invoker builds each kernel twice, once for split K. We never split K, since sums would then be
+// rounded in an order that varies. This makes the twins one kernel.
+#define AtomicAdd Set
+#include "ck/tensor_operation/gpu/device/impl/device_gemm_multiple_d_xdl_cshuffle_v3.hpp"
+#include "ck/tensor_operation/gpu/device/impl/device_gemm_multiple_d_xdl_cshuffle_v3_b_preshuffle.hpp"
+#undef AtomicAdd
+
+
+// The tile loop has no barrier between tiles, so a fast wave can overwrite results that a slow one
+// has yet to read from LDS. The loop asks for the grid's size at just the place that needs one.
+#define get_grid_size() (ck::block_sync_lds(), ck::get_grid_size())
+#include "ck/tensor_operation/gpu/device/impl/device_grouped_gemm_multiple_d_xdl_cshuffle_tile_loop.hpp"
+#undef get_grid_size
+
+#include "ck_ops/instance.h"
+
+namespace genai_ops::ck_ops::compat {
+
+namespace device = ck::tensor_operation::device;
+using Row = ck::tensor_layout::gemm::RowMajor;
+using Column = ck::tensor_layout::gemm::ColumnMajor;
+using Unchanged = ck::tensor_operation::element_wise::PassThrough;
+using Fp8 = ck::f8_t;  // The architecture's own e4m3.
+using Bf16 = ck::bhalf_t;
+
+// x_scale, w_scale and bias are matrices of stride 0.
+using VectorLayouts = ck::Tuple<Column, Row, Row>;
+using VectorTypes = ck::Tuple<float, float, float>;
+
+// With K padding, a tile takes any K. M and N need none: buffer bounds and masked stores cover them.
+inline constexpr auto kAnyK = device::GemmSpecialization::KPadding;
+
+constexpr auto scheduler(Pipeline pipeline) {
+  return pipeline == Pipeline::interwave_v1 ? ck::BlockGemmPipelineScheduler::Interwave
+                                            : ck::BlockGemmPipelineScheduler::Intrawave;
+}
+constexpr auto version(Pipeline pipeline) {
+  return pipeline == Pipeline::intrawave_v3 ? ck::BlockGemmPipelineVersion::v3
+                                            : ck::BlockGemmPipelineVersion::v1;
+}
+
+// The template arguments that follow the block size, from a Layout (layout.h).
+#define GENAI_CK_COPY(Copy)                                                                 \
+  ck::Sequence<Copy::kAlong, Copy::kDown, 1>, ck::Sequence<1, 0, 2>, ck::Sequence<1, 0, 2>, 2, \
+      Copy::kVector, Copy::kLdsVector, 0
+#define GENAI_CK_TILE(L, ...)                                                                      \
+  L::kTile.m, L::kTile.n, L::kTile.k, L::XCopy::kVector, L::WCopy::kVector, L::kTile.mfma,         \
+      L::kTile.mfma, L::kRepeatM, L::kRepeatN, GENAI_CK_COPY(L::XCopy), GENAI_CK_COPY(L::WCopy), 1, \
+      L::kShuffleN, ck::Sequence<1, L::kStoreDown, 1, L::kStoreAlong>, ck::Sequence<__VA_ARGS__>,  \
+      scheduler(L::kTile.pipeline), version(L::kTile.pipeline), typename L::X
+#define GENAI_CK_TILE_WITH_VECTORS(L) \
+  GENAI_CK_TILE(L, L::kTile.store, 1, L::kTile.store, L::kTile.store)
+
+template <class L, class Epilogue, class WidenW>
+using DenseOp =
+    device::DeviceGemmMultiD_Xdl_CShuffle_V3<Row, Column, VectorLayouts, Row, typename L::X,
+                                             typename L::W, VectorTypes, Bf16, typename L::Sum,
+                                             typename L::Sum, Unchanged, WidenW, Epilogue, kAnyK,
+                                             L::kTile.threads(), GENAI_CK_TILE_WITH_VECTORS(L)>;
+
+template <class L, class Epilogue>
+using PreshuffledOp = device::DeviceGemmMultiD_Xdl_CShuffle_V3_BPreshuffle<
+    Row, Column, VectorLayouts, Row, Fp8, Fp8, VectorTypes, Bf16, float, float, Unchanged,
+    Unchanged, Epilogue, device::GemmSpecialization::Default, L::kTile.threads(),
+    GENAI_CK_TILE_WITH_VECTORS(L)>;
+
+template <class L, class Epilogue>
+using GroupedOp = device::DeviceGroupedGemmMultipleDXdlCShuffleTileLoop<
+    Row, Column, VectorLayouts, Row, typename L::X, typename L::W, float, float, VectorTypes, Bf16,
+    Unchanged, Unchanged, Epilogue, kAnyK, 1, L::kTile.threads(), GENAI_CK_TILE_WITH_VECTORS(L)>;
+
+// One scale for each 1 x 128 of X and each 128 x 128 of W, in rows. Its one vector is the bias.
+template <class L, class Epilogue>
+using BlockwiseOp = device::DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3<
+    Row, Column, ck::Tuple<Row>, Row, Fp8, float, Fp8, float, ck::Tuple<float>, Bf16, float, float,
+    Unchanged, Unchanged, Epilogue, kAnyK, L::kTile.threads(), 1, 128, 128,
+    GENAI_CK_TILE(L, L::kTile.store, L::kTile.store)>;
+
+// For DenseOp and PreshuffledOp.
+template <class Op, class Epilogue>
+auto dense_argument(const Piece& p, Epilogue epilogue) {
+  constexpr int kSplitsOfK = 1;
+  return Op::MakeArgument(p.x, p.w, {p.x_scale, p.w_scale, p.bias}, p.y, p.m, p.n, p.k, p.x_stride,
+                          p.w_stride, {0, 0, 0}, p.y_stride, kSplitsOfK, {}, {}, epilogue);
+}
+
+template <class Op, class Epilogue>
+auto blockwise_argument(const Piece& p, Epilogue epilogue) {
+  return Op::MakeArgument(p.x, p.w, {p.bias}, p.y, p.m, p.n, p.k, p.x_stride, p.w_stride, {0},
+                          p.y_stride, p.x_scale, p.w_scale, {}, {}, epilogue);
+}
+
+using TableEntry = device::GroupedGemmKernelArgument<3>;
+
+__host__ __device__ inline TableEntry table_entry(const Piece& p) {
+  return {p.x,        p.w,        {p.x_scale, p.w_scale, p.bias},
+          p.y,        p.m,        p.n,
+          p.k,        p.x_stride, p.w_stride,
+          {0, 0, 0},  p.y_stride};
+}
+
+// The host's descriptions only count the entries and let CK check them, and must outlive the result.
+template <class Op, class Epilogue>
+auto grouped_argument(std::vector<device::GemmDesc>& descriptions, const Work& work,
+                      Epilogue epilogue) {
+  const Piece& p = work.piece;
+  descriptions = {{p.m, p.n, p.k, p.x_stride, p.w_stride, p.y_stride, {0, 0, 0}}};
+  std::vector<const void*> no_inputs;
+  std::vector<std::array<const void*, 3>> no_vectors;
+  std::vector<void*> no_outputs;
+  auto argument =
+      Op::MakeArgument(no_inputs, no_inputs, no_vectors, no_outputs, descriptions, {}, {}, epilogue);
+  argument.p_dev_gemm_args_ = work.table;
+  return argument;
+}
+
+template <class Argument>
+void set_table_size(Argument& argument, int32_t size) {
+  argument.group_count_ = size;
+}
+
+// CK has no grouped form of BlockwiseOp, so this runs its tile from a kernel of ours. `argument` is
+// the whole's, `entry` is one row of tiles, and blockIdx.x picks the tile in it.
+template <class Op, int kStepsOfK, class Argument>
+__device__ void run_blockwise_tile([[maybe_unused]] Argument& argument,
+                                   [[maybe_unused]] const TableEntry& entry,
+                                   [[maybe_unused]] int tile_m) {
+#ifdef __HIP_DEVICE_COMPILE__  // The host's pass would instantiate the whole kernel for nothing.
+  using Grid = typename Op::GridwiseGemm64;
+  __shared__ char lds[Grid::GetSharedMemoryNumberOfByte()];
+  argument.M = entry.M, argument.MPadded = tile_m, argument.MBlock = 1;
+  argument.N = entry.N;
+  argument.p_ds_grid(ck::Number<0>{}) = static_cast<const float*>(entry.p_ds_grid[2]);
+  Grid::template Run<(kStepsOfK > 2), ck::InMemoryDataOperationEnum::Set,
+                     kStepsOfK == 1 ? ck::TailNumber::Odd : ck::TailNumber::Full>(
+      static_cast<const Fp8*>(entry.p_a_grid), static_cast<const Fp8*>(entry.p_b_grid),
+      argument.p_ds_grid, static_cast<Bf16*>(entry.p_e_grid),
+      static_cast<const float*>(entry.p_ds_grid[0]), static_cast<const float*>(entry.p_ds_grid[1]),
+      lds, argument, {}, {}, argument.c_element_op);
+#endif
+}
+
+}  // namespace genai_ops::ck_ops::compat

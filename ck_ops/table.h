@@ -1,0 +1,20 @@
+// The table of pieces that a grouped instance reads. Kernels write it, so that no call copies from
+// the host or waits for the device, and a captured graph follows new group sizes.
+#pragma once
+
+#include <span>
+
+#include "ck_ops/pieces.h"
+
+namespace genai_ops::ck_ops {
+
+struct Table {
+  const void* entries;
+  int32_t size;
+};
+
+// For the groups of a split. Clamps their sizes, and flags that.
+Table build_table(const gpu::Queue& queue, const Cutter& cutter);
+Table build_table(const gpu::Queue& queue, std::span<const Piece> pieces);
+
+}  // namespace genai_ops::ck_ops

@@ -1,0 +1,72 @@
+#include "core/route.h"
+
+#include <dlfcn.h>
+
+namespace genai_ops {
+namespace {
+
+nb::handle backend_resolver;
+
+}  // namespace
+
+Backend open_backend(const std::string& path, const std::string& limit) {
+  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* const symbol = library ? dlsym(library, "genai_ops_open") : nullptr;
+  if (!symbol) throw_python(PyExc_OSError, dlerror());
+  Backend backend{};
+  const auto open = reinterpret_cast<decltype(&genai_ops_open)>(symbol);
+  if (const char* error = open(kBackendAbi, limit.c_str(), &backend)) {
+    throw_python(PyExc_ValueError, error);
+  }
+  return backend;
+}
+
+void set_backend_resolver(nb::object resolver) { backend_resolver = resolver.release(); }
+
+nb::object resolve_backend(nb::handle tensor) { return backend_resolver(tensor); }
+
+Route::Route(nb::object resolved, nb::handle tensor)
+    : resolved_(std::move(resolved)), tensor_(tensor) {
+  const bool is_bare = !PyTuple_Check(resolved_.ptr());
+  // In the order of _backends.Route's fields.
+  Py_ssize_t field = 0;
+  const auto next = [&] { return nb::handle(PyTuple_GetItem(resolved_.ptr(), field++)); };
+  backend = nb::cast<const Backend*>(is_bare ? nb::handle(resolved_) : next());
+  fp8 = backend->fp8;
+  launch_ = {backend->target, torch_thread_count()};
+  if (is_bare) return;
+  if (const nb::handle dtype = next(); !dtype.is_none()) fp8 = dtype_of(dtype);
+  launch_.device = nb::cast<int32_t>(next());
+  launch_.stream = reinterpret_cast<void*>(nb::cast<uintptr_t>(next()));
+  clamp_flag_ = nb::borrow(next());
+  if (!clamp_flag_.is_none()) {
+    launch_.clamp_flag =
+        reinterpret_cast<int32_t*>(nb::cast<uintptr_t>(clamp_flag_.attr("data_ptr")()));
+  }
+  hides_counts = nb::cast<bool>(next());
+  debug = nb::cast<bool>(next()) && launch_.clamp_flag;
+  launch_.choice = nb::cast<const char*>(next());
+  launch_.allocate = allocate;
+  launch_.warn = [](void* route, const char* text) { static_cast<Route*>(route)->warning = text; };
+  launch_.caller = this;
+}
+
+uint8_t* Route::allocate(void* route, int64_t bytes) {
+  Route& self = *static_cast<Route*>(route);
+  const nb::gil_scoped_acquire locked;
+  try {
+    const Tensor like(nb::borrow(self.tensor_), "");
+    return self.workspace_.emplace_back(like.new_empty({bytes}, Dtype::i8, "workspace")).data();
+  } catch (...) {
+    self.allocation_error_ = std::current_exception();  // Such as torch.OutOfMemoryError.
+    return nullptr;
+  }
+}
+
+bool Route::take_clamp_flag() const {
+  const bool was_set = nb::cast<int>(clamp_flag_.attr("item")());
+  if (was_set) clamp_flag_.attr("zero_")();
+  return was_set;
+}
+
+}  // namespace genai_ops

@@ -1,0 +1,40 @@
+// The C interface of a GPU back end, which supplies only its GEMM.
+#pragma once
+
+#include "core/entry.h"
+#include "gpu_ops/quantize/candidates.h"
+#include "gpu_ops/quantize/ops.h"
+
+namespace genai_ops::gpu {
+
+template <auto kSolve, class Problem>
+const char* entry(const Launch* launch, const Problem* problem) {
+  return error_of([&] { kSolve(Queue(*launch), *problem); });
+}
+
+// `gemm_kernels` each have a name.
+template <auto kGemm, class Kernels>
+const char* open(int32_t abi, Backend* backend, const Kernels& gemm_kernels) {
+  return error_of([&] {
+    require_abi(abi);
+    require_a_device();
+    static const std::string choices = [&] {
+      std::string names;
+      for (const auto& kernel : gemm_kernels) names += kernel.name + std::string(" ");
+      for (const auto& kernel : candidates()) names += kernel.name + std::string(" ");
+      return names;
+    }();
+    *backend = {.target = nullptr,
+                .target_name = kArchitecture,
+                .variant = kArchitecture,
+                .threaded = true,
+                .fp8 = kOwnFp8,
+                .choices = choices.c_str(),
+                .gemm = entry<kGemm>,
+                .quantize = entry<quantize>,
+                .dequantize = entry<dequantize>,
+                .silu_mul = entry<silu_mul>};
+  });
+}
+
+}  // namespace genai_ops::gpu

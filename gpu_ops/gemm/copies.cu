@@ -1,0 +1,202 @@
+#include "gpu_ops/gemm/copies.h"
+
+#include "gpu_ops/elements.h"
+#include "gpu_ops/wave.h"
+
+namespace genai_ops::gpu {
+namespace {
+
+constexpr int kThreads = 256, kChunk = 16;
+using Chunk = Packed<kChunk, 1>;
+
+// Each row of blocks takes a group. The groups share about as many blocks as fill a GPU.
+Grid grid_for(int64_t items_in_a_group, int64_t groups) {
+  return {std::min(ceil_div(items_in_a_group, kThreads), ceil_div(4096, groups)), groups};
+}
+
+// Calls body(row, column) for this thread's share of a matrix.
+template <class Body>
+GENAI_DEVICE void for_share(int64_t rows, int64_t columns, const Body& body) {
+  for (int64_t i = blockIdx.x * kThreads + threadIdx.x; i < rows * columns;
+       i += gridDim.x * kThreads) {
+    const int64_t row = uint64_t(i) / uint64_t(columns);
+    body(row, i - row * columns);
+  }
+}
+
+// Calls body(the group in `from`, the group in `to`) for this block's groups that multiply.
+template <class Body>
+GENAI_DEVICE void for_groups(const SplitGemm& from, const SplitGemm& to, const Body& body) {
+  for (int64_t index = blockIdx.y; index < from.split.count; index += gridDim.y) {
+    const Span span = span_of(from, index);
+    const GemmGroup group = from.group(index, span);
+    if (group.m > 0 && group.n > 0 && group.k > 0) body(group, staged_group(to, index, span));
+  }
+}
+
+GENAI_DEVICE Chunk load_chunk(const uint8_t* from, int64_t bytes_left) {
+  if (bytes_left >= kChunk && reinterpret_cast<uintptr_t>(from) % kChunk == 0) {
+    return Chunk::load(from);
+  }
+  Chunk chunk{};
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) chunk.set(i, i < bytes_left ? from[i] : 0);
+  return chunk;
+}
+
+// Four codes at once: -0 becomes 0, and NaN becomes 0x80.
+GENAI_DEVICE uint32_t fn_as_fnuz(uint32_t codes) {
+  const uint32_t magnitudes = codes & 0x7F7F7F7F;
+  const uint32_t nonzero = (magnitudes + 0x7F7F7F7F) & 0x80808080;
+  const uint32_t nan = (magnitudes + 0x01010101) & 0x80808080;
+  return (magnitudes & ~(nan - (nan >> 7))) | (codes & nonzero) | nan;
+}
+
+// Every layout keeps a chunk's bytes together.
+GENAI_DEVICE int64_t offset_in(WeightLayout layout, int64_t row_bytes, int64_t k, int64_t row,
+                               int64_t byte) {
+  if (layout == WeightLayout::plain) return row * row_bytes + byte;
+  const int64_t rows = layout == WeightLayout::packed ? kPackRows : kShuffleSide;
+  const int64_t depth = layout == WeightLayout::packed ? kPackDepth : kShuffleSide;
+  return ((row / rows * ceil_div(k, depth) + byte / depth) * rows + row % rows) * depth +
+         byte % depth;
+}
+
+GENAI_DEVICE float scale_at(const Scales& scales, int64_t block_rows, int64_t block_depth,
+                            int64_t row, int64_t k) {
+  return scales.get(row / block_rows, block_depth ? k / block_depth : 0);
+}
+
+GENAI_KERNEL(kThreads, 1) void operand_kernel(SplitGemm from, SplitGemm to, bool is_w,
+                                              WeightLayout layout) {
+  const Dtype source = is_w ? from.w_dtype : from.x_dtype, target = is_w ? to.w_dtype : to.x_dtype;
+  const Fp8Format format = fp8_format(source);
+  for_groups(from, to, [&](const GemmGroup& given, const GemmGroup& staged) {
+    const Matrix in = is_w ? given.w : given.x, out = is_w ? staged.w : staged.x;
+    const int64_t size = size_of(source), chunks = round_up(given.k, kStagedDepth) * size / kChunk;
+    for_share(is_w ? given.n : given.m, chunks, [&](int64_t row, int64_t index) {
+      const int64_t byte = index * kChunk;
+      Chunk chunk = load_chunk(in.data + offset_in(layout, in.row_bytes, given.k, row, byte),
+                               given.k * size - byte);
+      if (size_of(target) == size) {
+#pragma unroll
+        for (uint32_t& word : chunk.words) word = source == target ? word : fn_as_fnuz(word);
+        chunk.store(out.row(row) + byte);
+      } else if (target == Dtype::bf16) {
+        Elements<kChunk, Dtype::bf16> values{};
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) values.set(i, bits_of(fp8_value(format, chunk.get(i))) >> 16);
+        values.store(out.row(row) + byte * size_of(Dtype::bf16));
+      } else {
+        const float scale =
+            scale_at(is_w ? given.w_scale : given.x_scale,
+                     is_w ? from.blocks.w_rows : from.blocks.x_rows, from.blocks.depth, row, byte);
+        Elements<kChunk, Dtype::f32> values{};
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) {
+          // The padding stays zero under an infinite scale.
+          values.set(i, byte + i < given.k ? bits_of(fp8_value(format, chunk.get(i)) * scale) : 0);
+        }
+        values.store(out.row(row) + byte * size_of(Dtype::f32));
+      }
+    });
+  });
+}
+
+GENAI_KERNEL(kThreads, 1) void vectors_kernel(SplitGemm from, SplitGemm to, Vectors which) {
+  for_groups(from, to, [&](const GemmGroup& given, const GemmGroup& staged) {
+    const int64_t along = to.blocks.along(given.k);
+    const auto copy = [&](const Scales& in, int64_t in_rows, uint8_t* out, int64_t out_rows,
+                          int64_t rows) {
+      for_share(ceil_div(rows, out_rows), along, [&](int64_t row, int64_t block) {
+        reinterpret_cast<float*>(out)[row * along + block] =
+            scale_at(in, in_rows, from.blocks.depth, row * out_rows, block * to.blocks.depth);
+      });
+    };
+    if (which.x_scale) {
+      copy(given.x_scale, from.blocks.x_rows, staged.x_scale.data, to.blocks.x_rows, given.m);
+    }
+    if (which.w_scale) {
+      copy(given.w_scale, from.blocks.w_rows, staged.w_scale.data, to.blocks.w_rows, given.n);
+    }
+    float* const bias = reinterpret_cast<float*>(const_cast<uint8_t*>(staged.bias));
+    for_share(which.bias, given.n, [&](int64_t, int64_t column) {
+      bias[column] = read_float(given.bias, from.bias_dtype, column);
+    });
+  });
+}
+
+GENAI_DEVICE void write_result(uint8_t* row, Dtype dtype, int64_t column, uint32_t bits) {
+  dtype == Dtype::f32 ? write(row, column, bits) : write(row, column, uint16_t(bits));
+}
+
+GENAI_KERNEL(kThreads, 1) void results_kernel(SplitGemm from, SplitGemm to, int64_t low_bytes) {
+  for_groups(from, to, [&](const GemmGroup& staged, const GemmGroup& given) {
+    for_share(given.m, given.n, [&](int64_t row, int64_t column) {
+      const uint16_t* const half = reinterpret_cast<const uint16_t*>(staged.y.row(row)) + column;
+      const uint32_t bits = to.y_dtype == Dtype::f32 ? *half << 16 | half[low_bytes / 2] : *half;
+      write_result(given.y.row(row), to.y_dtype, column, bits);
+    });
+  });
+}
+
+GENAI_DEVICE void fill(const SplitGemm& gemm, const GemmGroup& group) {
+  const int64_t bytes = group.n * size_of(gemm.y_dtype);
+  if (!group.bias && (reinterpret_cast<intptr_t>(group.y.data) | group.y.row_bytes | bytes) % kChunk == 0) {
+    return for_share(group.m, bytes / kChunk, [&](int64_t row, int64_t index) {
+      Chunk{}.store(group.y.row(row) + index * kChunk);
+    });
+  }
+  for_share(group.m, group.n, [&](int64_t row, int64_t column) {
+    const float value = group.bias ? read_float(group.bias, gemm.bias_dtype, column) : 0;
+    write_result(group.y.row(row), gemm.y_dtype, column, rounded_bits(gemm.y_dtype, value));
+  });
+}
+
+// Takes the groups from `first` on, where the one past the last stands for the rows that none uses.
+GENAI_KERNEL(kThreads, 1) void fill_kernel(SplitGemm gemm, int64_t first, int64_t end,
+                                           int32_t* clamp_flag) {
+  const Split& split = gemm.split;
+  for (int64_t index = first + blockIdx.y; index < end; index += gridDim.y) {
+    if (index == split.count) {
+      const int64_t used = start_of(split.sizes, split.cumulative, index, gemm.total());
+      return fill(gemm, gemm.rest(0, {0, used}));
+    }
+    const Span span = span_of(gemm, index, clamp_flag);
+    if (const GemmGroup group = gemm.group(index, span); group.k == 0) fill(gemm, group);
+    if (split.cut == Cut::padded_rows && split.zero_rest) fill(gemm, gemm.rest(index, span));
+  }
+}
+
+}  // namespace
+
+void copy_operand(const Queue& queue, const SplitGemm& from, const SplitGemm& to, bool is_w,
+                  WeightLayout layout) {
+  const int64_t chunks = ceil_div(from.whole.k, kChunk) * (is_w ? from.whole.n : from.whole.m);
+  launch(queue, operand_kernel, grid_for(chunks, from.split.count), kThreads, from, to, is_w, layout);
+}
+
+void copy_vectors(const Queue& queue, const SplitGemm& from, const SplitGemm& to, Vectors which) {
+  const int64_t values = std::max(from.whole.m * to.blocks.along(from.whole.k), from.whole.n);
+  launch(queue, vectors_kernel, grid_for(values, from.split.count), kThreads, from, to, which);
+}
+
+void copy_results(const Queue& queue, const SplitGemm& from, const SplitGemm& to, int64_t low_bytes) {
+  launch(queue, results_kernel, grid_for(from.whole.m * from.whole.n, from.split.count), kThreads,
+         from, to, low_bytes);
+}
+
+void fill_idle_results(const Queue& queue, const SplitGemm& gemm) {
+  const Split& split = gemm.split;
+  const bool in_groups = gemm.whole.k == 0 || split.cut == Cut::depth ||
+                         (split.cut == Cut::padded_rows && split.zero_rest);
+  const int64_t first = in_groups ? 0 : split.count;
+  const int64_t end = split.count + (split.cut == Cut::rows && split.zero_rest);
+  if (first == end) return;
+  // Rows after the last group are rare, so few blocks look for them.
+  const int64_t chunks = ceil_div(gemm.whole.m * gemm.whole.n, in_groups ? kChunk : 16 * kChunk);
+  launch(queue, fill_kernel, grid_for(chunks, end - first), kThreads, gemm, first, end,
+         queue.clamp_flag());
+}
+
+}  // namespace genai_ops::gpu

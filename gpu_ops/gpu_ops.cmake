@@ -1,0 +1,7 @@
+# Sets `kernels` and `host` to the sources of gpu_ops/, with one table of launch shapes.
+function(gpu_ops_sources kernels host shapes)
+  run_tool(generated generate shapes ${shapes} ${PROJECT_BINARY_DIR}/generated/${shapes})
+  list(POP_BACK generated table)
+  set(${kernels} ${generated} gpu_ops/queue.cu gpu_ops/gemm/copies.cu PARENT_SCOPE)
+  set(${host} ${table} gpu_ops/quantize/ops.cpp gpu_ops/gemm/staging.cpp PARENT_SCOPE)
+endfunction()

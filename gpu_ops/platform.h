@@ -1,0 +1,80 @@
+// All that differs between HIP and CUDA.
+#pragma once
+
+#ifdef __HIP__
+#include <hip/hip_runtime.h>
+#define GENAI_RUNTIME(name) hip##name
+#define GENAI_KERNEL(threads, waves_per_eu) __global__ __launch_bounds__(threads, waves_per_eu)
+#else
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#include <cuda_runtime.h>
+#define GENAI_RUNTIME(name) cuda##name
+// CUDA counts blocks for each multiprocessor, which has four schedulers.
+#define GENAI_KERNEL(threads, waves_per_eu) \
+  __global__ __launch_bounds__(threads, (4 * 32 * (waves_per_eu) + (threads) - 1) / (threads))
+#endif
+
+#define GENAI_DEVICE __device__ __forceinline__
+
+#include <stdexcept>
+
+#include "gpu_ops/queue.h"
+
+namespace genai_ops::gpu {
+
+using Stream = GENAI_RUNTIME(Stream_t);
+
+inline void check(GENAI_RUNTIME(Error_t) status) {
+  if (status == GENAI_RUNTIME(Success)) return;
+  throw std::runtime_error(std::string("the GPU runtime says: ") +
+                           GENAI_RUNTIME(GetErrorString)(status));
+}
+
+// Kernels loop over whatever work their grid does not cover.
+struct Grid {
+  int64_t x, y = 1;
+};
+
+template <class... Parameters, class... Arguments>
+void launch(const Queue& queue, void (*kernel)(Parameters...), Grid grid, int threads,
+            const Arguments&... arguments) {
+  if (grid.x == 0 || grid.y == 0) return;
+  const dim3 blocks(std::min<int64_t>(grid.x, 1 << 20), std::min<int64_t>(grid.y, 65535));
+  kernel<<<blocks, threads, 0, static_cast<Stream>(queue.stream())>>>(arguments...);
+  check(GENAI_RUNTIME(GetLastError)());
+}
+
+// The value of the lane whose number differs by `mask`. The whole wave must call it.
+template <class T>
+GENAI_DEVICE T from_lane_xor(T value, int mask) {
+#ifdef __HIP__
+  return __shfl_xor(value, mask, kWave);
+#else
+  return __shfl_xor_sync(~0u, value, mask);
+#endif
+}
+
+#ifdef __HIP__
+GENAI_DEVICE float f16_value(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
+GENAI_DEVICE uint16_t f16_bits(float value) { return __builtin_bit_cast(uint16_t, _Float16(value)); }
+#else
+GENAI_DEVICE float f16_value(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+GENAI_DEVICE uint16_t f16_bits(float value) { return __half_as_ushort(__float2half_rn(value)); }
+#endif
+
+// Four kOwnFp8 codes, rounded to nearest even, of values within the format's range.
+#if defined(__gfx942__) || defined(__gfx950__)
+#define GENAI_HAS_FP8_CONVERSION
+GENAI_DEVICE uint32_t own_fp8_codes(const float* values) {
+  const int low = __builtin_amdgcn_cvt_pk_fp8_f32(values[0], values[1], 0, false);
+  return __builtin_amdgcn_cvt_pk_fp8_f32(values[2], values[3], low, true);
+}
+#elif __CUDA_ARCH__ >= 890
+#define GENAI_HAS_FP8_CONVERSION
+GENAI_DEVICE uint32_t own_fp8_codes(const float* values) {
+  return __nv_fp8x4_e4m3(float4{values[0], values[1], values[2], values[3]}).__x;
+}
+#endif
+
+}  // namespace genai_ops::gpu

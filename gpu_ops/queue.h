@@ -1,0 +1,40 @@
+// One call's place on a GPU. It makes the call's device current for as long as it lives.
+#pragma once
+
+#include <algorithm>
+#include <new>
+#include <string>
+
+#include "core/backend.h"
+#include "gpu_ops/target.h"
+
+namespace genai_ops::gpu {
+
+// Throws, with the runtime's reason, if there is no device.
+void require_a_device();
+
+class Queue {
+ public:
+  explicit Queue(const Launch& launch);
+  ~Queue();
+  Queue(const Queue&) = delete;
+
+  void* stream() const { return launch_.stream; }
+  int32_t* clamp_flag() const { return launch_.clamp_flag; }
+  const char* choice() const { return launch_.choice; }
+  void warn(const std::string& message) const { launch_.warn(launch_.caller, message.c_str()); }
+
+  // Never null, and not cleared.
+  uint8_t* allocate(int64_t bytes) const {
+    uint8_t* const memory = launch_.allocate(launch_.caller, std::max<int64_t>(bytes, 1));
+    if (!memory) throw std::bad_alloc();
+    return memory;
+  }
+  void clear(uint8_t* memory, int64_t bytes) const;
+
+ private:
+  const Launch& launch_;
+  int callers_device_;
+};
+
+}  // namespace genai_ops::gpu

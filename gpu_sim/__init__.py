@@ -1,0 +1,1 @@
+"""Turns GPU kernels into host code for the simulator."""

@@ -1,0 +1,155 @@
+// Stands in for the HIP runtime. Device memory is the host's, and a launch ends before it returns.
+#include <hip/hip_runtime_api.h>
+
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <set>
+#include <utility>
+
+#include "gpu_ops/target.h"
+#include "gpu_sim/machine.h"
+
+namespace genai_ops::sim {
+namespace {
+
+// So few compute units make a persistent kernel loop, even on a small problem.
+constexpr int kDevices = 2, kComputeUnits = 3;
+
+// Libraries fill these as they load, in no set order.
+auto& kernels_by_name() {
+  static std::map<std::string, const Kernel*> kernels;
+  return kernels;
+}
+auto& names_by_stub() {
+  static std::map<const void*, const char*> names;
+  return names;
+}
+
+std::mutex one_launch;
+std::set<std::string> launches;
+
+thread_local int current_device;
+thread_local hipError_t last_error;
+thread_local std::string reason;
+thread_local struct {
+  dim3 grid, block;
+  size_t lds;
+  hipStream_t stream;
+} pushed;
+
+hipError_t refuse(const std::string& why) {
+  reason = "in the simulator, " + why;
+  return last_error = hipErrorLaunchFailure;
+}
+
+hipError_t no_clock() { return refuse("there is no clock"); }
+
+void record(const char* unit, hipStream_t stream) {
+  launches.insert(std::string(unit) + ' ' + std::to_string(current_device) + ' ' +
+                  std::to_string(reinterpret_cast<uintptr_t>(stream)));
+}
+
+}  // namespace
+}  // namespace genai_ops::sim
+
+using namespace genai_ops;
+using namespace genai_ops::sim;
+
+extern "C" {
+
+void sim_add_kernel(const Kernel* kernel) { kernels_by_name()[kernel->name] = kernel; }
+
+// What has run since the last call: a line of "unit device stream" for each that differs.
+__attribute__((visibility("default"))) const char* genai_ops_sim_take_launches() {
+  thread_local std::string lines;
+  const std::lock_guard lock(one_launch);
+  lines.clear();
+  for (const std::string& line : std::exchange(launches, {})) lines += line + "\n";
+  return lines.c_str();
+}
+
+// What the compiler's host code calls.
+void** __hipRegisterFatBinary(const void*) {
+  static void* handle;
+  return &handle;
+}
+void __hipUnregisterFatBinary(void**) {}
+void __hipRegisterFunction(void**, const void* stub, char*, const char* name, unsigned, void*, void*,
+                           void*, void*, int*) {
+  names_by_stub()[stub] = name;
+}
+hipError_t __hipPushCallConfiguration(dim3 grid, dim3 block, size_t lds, hipStream_t stream) {
+  pushed = {grid, block, lds, stream};
+  return hipSuccess;
+}
+hipError_t __hipPopCallConfiguration(dim3* grid, dim3* block, size_t* lds, hipStream_t* stream) {
+  *grid = pushed.grid, *block = pushed.block, *lds = pushed.lds, *stream = pushed.stream;
+  return hipSuccess;
+}
+
+hipError_t hipLaunchKernel(const void* stub, dim3 grid, dim3 block, void** arguments, size_t lds,
+                           hipStream_t stream) {
+  const std::lock_guard lock(one_launch);
+  const char* const name = names_by_stub()[stub];
+  const Kernel* const kernel = name ? kernels_by_name()[name] : nullptr;
+  if (!kernel) return refuse("the kernel is unknown");
+  if (lds) return refuse("dynamic LDS has no model");
+  record(kernel->unit, stream);
+  const std::string problem =
+      run(*kernel, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, arguments);
+  return problem.empty() ? hipSuccess : refuse(problem + ", in " + kernel->unit);
+}
+
+hipError_t hipMemsetAsync(void* memory, int value, size_t bytes, hipStream_t stream) {
+  const std::lock_guard lock(one_launch);
+  record("memset", stream);
+  std::memset(memory, value, bytes);
+  return hipSuccess;
+}
+
+hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
+const char* hipGetErrorString(hipError_t) { return reason.c_str(); }
+
+hipError_t hipGetDeviceCount(int* count) { return *count = kDevices, hipSuccess; }
+hipError_t hipGetDevice(int* device) { return *device = current_device, hipSuccess; }
+hipError_t hipSetDevice(int device) {
+  if (device < 0 || device >= kDevices) return refuse("there is no such device");
+  return current_device = device, hipSuccess;
+}
+
+hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int) {
+  *properties = {};
+  std::strcpy(properties->gcnArchName, gpu::kArchitecture);
+  properties->warpSize = gpu::kWave, properties->multiProcessorCount = kComputeUnits;
+  return hipSuccess;
+}
+hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int) {
+  if (attribute != hipDeviceAttributeWarpSize) return refuse("that attribute has no model");
+  return *value = gpu::kWave, hipSuccess;
+}
+hipError_t hipOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void*, int, size_t) {
+  return *blocks = 1, hipSuccess;
+}
+hipError_t hipExtStreamGetCUMask(hipStream_t, uint32_t words, uint32_t* mask) {
+  std::fill_n(mask, words, 0);
+  return *mask = (1 << kComputeUnits) - 1, hipSuccess;
+}
+
+// CK links these for its own profiler, which we never call.
+hipError_t hipDeviceSynchronize() { return hipSuccess; }
+hipError_t hipEventCreate(hipEvent_t*) { return no_clock(); }
+hipError_t hipEventDestroy(hipEvent_t) { return no_clock(); }
+hipError_t hipEventRecord(hipEvent_t, hipStream_t) { return no_clock(); }
+hipError_t hipEventSynchronize(hipEvent_t) { return no_clock(); }
+hipError_t hipEventElapsedTime(float*, hipEvent_t, hipEvent_t) { return no_clock(); }
+hipError_t hipMalloc(void**, size_t) { return refuse("memory comes from the caller"); }
+hipError_t hipFree(void*) { return refuse("memory comes from the caller"); }
+hipError_t hipMemcpy(void*, const void*, size_t, hipMemcpyKind) {
+  return refuse("a copy that waits for the device would break a captured graph");
+}
+hipError_t hipMemcpyAsync(void*, const void*, size_t, hipMemcpyKind, hipStream_t) {
+  return refuse("a copy from the host would break a captured graph");
+}
+
+}  // extern "C"

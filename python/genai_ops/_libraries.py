@@ -1,0 +1,143 @@
+"""The back ends' shared libraries, which load on first use or say why they cannot."""
+
+import ctypes
+import json
+import os
+import re
+import warnings
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from genai_ops import _core
+
+FOLDER = Path(_core.__file__).parent
+AMD_ARCHITECTURES = ("gfx942", "gfx950")
+
+
+@cache
+def build_record() -> dict[str, dict[str, Any]]:
+    """For each GPU back end, what the build made it from, or under "missing" why it did not."""
+    return json.loads((FOLDER / "build.json").read_text())
+
+
+def _why_not_built(what: str) -> str:
+    reason = build_record()["ck"].get("missing", "the build left it out")
+    return f"{what} is not installed, since {reason}; see docs/amd.md to build it"
+
+
+def _open(path: Path, limit: str = "") -> _core.Backend | str:
+    try:
+        return _core.open_backend(str(path), limit)
+    except OSError as error:
+        return f"its library does not load ({error}); reinstall genai-ops to rebuild it"
+    except ValueError as error:
+        return f"with GENAI_OPS_ISA={limit}, {error}" if limit else str(error)
+
+
+@dataclass
+class Library:
+    """A CPU back end that may or may not be usable here."""
+
+    path: Path
+    device_type: str
+    limit: str | None = None
+    """The best instruction set that it may use. None leaves that to GENAI_OPS_ISA."""
+
+    @cached_property
+    def loaded(self) -> _core.Backend | str:
+        """The back end, or the reason why it is unavailable."""
+        limit = self.limit or os.environ.get("GENAI_OPS_ISA", "").strip().lower()
+        backend = _open(self.path, limit)
+        if not isinstance(backend, str) and not backend.threaded:
+            warnings.warn(
+                "genai_ops was built without OpenMP, so its CPU kernels use one thread",
+                stacklevel=1,
+            )
+        return backend
+
+    def on(self, device: torch.device) -> _core.Backend | str:
+        """As `loaded`, for one device."""
+        return self.loaded
+
+
+@dataclass
+class GpuLibrary(Library):
+    """Its kernels run on a stream, and flag the counts that they have to clamp."""
+
+    hides_counts: bool = True
+    """False lets the core check counts first, which takes them being on the host."""
+    _flags: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
+
+    def place(self, device: torch.device) -> tuple[int, int]:
+        """The device's number, and torch's current stream there."""
+        return device.index, torch.cuda.current_stream(device).cuda_stream
+
+    def can_wait(self) -> bool:
+        return not torch.cuda.is_current_stream_capturing()
+
+    def clamp_flag(self, device: torch.device) -> Tensor:
+        if device not in self._flags:
+            with torch.inference_mode(False):
+                self._flags.setdefault(device, torch.zeros((), dtype=torch.int32, device=device))
+        return self._flags[device]
+
+
+@dataclass
+class SimulatedLibrary(GpuLibrary):
+    """A GPU back end whose kernels run on the CPU."""
+
+    hides_counts: bool = False
+
+    @cached_property
+    def loaded(self) -> _core.Backend | str:
+        return _open(self.path) if self.path.exists() else _why_not_built("its library")
+
+    def place(self, device: torch.device) -> tuple[int, int]:
+        return 0, 0
+
+    def can_wait(self) -> bool:
+        return True
+
+
+@dataclass
+class AmdLibrary(GpuLibrary):
+    """One library for each architecture. `path` has {} in place of its name."""
+
+    _by_device: dict[int, _core.Backend | str] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def loaded(self) -> _core.Backend | str:
+        """That of the first device that has one."""
+        found = [self._load(index) for index in range(max(torch.cuda.device_count(), 1))]
+        return next((backend for backend in found if not isinstance(backend, str)), found[0])
+
+    def on(self, device: torch.device) -> _core.Backend | str:
+        return self._load(torch.cuda.current_device() if device.index is None else device.index)
+
+    def _load(self, index: int) -> _core.Backend | str:
+        if index not in self._by_device:
+            self._by_device[index] = self._open_for(index)
+        return self._by_device[index]
+
+    def _open_for(self, index: int) -> _core.Backend | str:
+        if not torch.version.hip:
+            also = f", and {_why_not_built('it')}" if "missing" in build_record()["ck"] else ""
+            return f"torch {torch.__version__} is not built for ROCm{also}"
+        if index >= torch.cuda.device_count():
+            return "torch finds no AMD GPU; check the amdgpu driver, and access to /dev/kfd"
+        architecture = torch.cuda.get_device_properties(index).gcnArchName.partition(":")[0]
+        path = self.path.with_name(self.path.name.format(architecture))
+        if architecture not in AMD_ARCHITECTURES:
+            return f"the GPU is a {architecture}, and it has kernels only for {AMD_ARCHITECTURES}"
+        if not path.exists():
+            return _why_not_built(f"its library for {architecture}")
+        # Our library names no HIP runtime, and must find the one that owns torch's streams.
+        maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
+        if runtime := re.search(r"/.*/libamdhip64[^/\s]*$", maps, re.M):
+            ctypes.CDLL(runtime[0], os.RTLD_GLOBAL)
+        return _open(path)

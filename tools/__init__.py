@@ -1,0 +1,1 @@
+"""What the build runs. Nothing here imports torch or genai_ops."""
