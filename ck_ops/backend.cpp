@@ -1,6 +1,7 @@
 // The CK back end. A GEMM goes: outline, select, stage, cut into pieces, launch.
 #include "gpu_ops/backend.h"
 
+#include <numeric>
 #include <vector>
 
 #include "ck_ops/select.h"
@@ -32,14 +33,25 @@ std::vector<Part> parts_of(const Queue& queue, const GemmProblem& problem) {
 
 Outline outline_of(const GemmProblem& problem, std::span<const Part> parts) {
   const SplitGemm& first = parts[0].gemm;
-  Outline outline{first.x_dtype, first.w_dtype, problem.w_layout, first.blocks,
-                  problem.split || parts.size() > 1, int64_t(parts.size()) * first.split.count,
-                  0, 0, INT64_MAX, 0, 8};
+  Outline outline{first.x_dtype,
+                  first.w_dtype,
+                  problem.w_layout,
+                  first.blocks,
+                  problem.split || parts.size() > 1,
+                  int64_t(parts.size()) * first.split.count,
+                  0,
+                  0,
+                  INT64_MAX,
+                  0,
+                  0,
+                  8};
   for (const auto& [gemm, results] : parts) {
     const Split& split = gemm.split;
     outline.m += gemm.whole.m * (split.cut == Cut::rows ? 1 : split.count);
     outline.n += gemm.whole.n * (split.cut == Cut::columns ? 1 : split.count);
-    outline.least_k = std::min(outline.least_k, split.cut == Cut::depth ? 1 : gemm.whole.k);
+    const int64_t k = split.cut == Cut::depth ? 1 : gemm.whole.k;
+    outline.least_k = std::min(outline.least_k, k),
+    outline.common_k = std::gcd(outline.common_k, k);
     outline.most_k = std::max(outline.most_k, gemm.whole.k);
     outline.widest_store = std::min(outline.widest_store, results.widest_store());
   }

@@ -22,7 +22,6 @@
 #include "ck/tensor_operation/gpu/device/impl/device_gemm_multiple_d_xdl_cshuffle_v3_b_preshuffle.hpp"
 #undef AtomicAdd
 
-
 // The tile loop has no barrier between tiles, so a fast wave can overwrite results that a slow one
 // has yet to read from LDS. The loop asks for the grid's size at just the place that needs one.
 #define get_grid_size() (ck::block_sync_lds(), ck::get_grid_size())
@@ -44,8 +43,10 @@ using Bf16 = ck::bhalf_t;
 using VectorLayouts = ck::Tuple<Column, Row, Row>;
 using VectorTypes = ck::Tuple<float, float, float>;
 
-// With K padding, a tile takes any K. M and N need none: buffer bounds and masked stores cover them.
-inline constexpr auto kAnyK = device::GemmSpecialization::KPadding;
+// M and N need no padding: buffer bounds and masked stores cover them.
+constexpr auto padding(const Tile& tile) {
+  return tile.any_k ? device::GemmSpecialization::KPadding : device::GemmSpecialization::Default;
+}
 
 constexpr auto scheduler(Pipeline pipeline) {
   return pipeline == Pipeline::interwave_v1 ? ck::BlockGemmPipelineScheduler::Interwave
@@ -57,40 +58,40 @@ constexpr auto version(Pipeline pipeline) {
 }
 
 // The template arguments that follow the block size, from a Layout (layout.h).
-#define GENAI_CK_COPY(Copy)                                                                 \
+#define GENAI_CK_COPY(Copy)                                                                    \
   ck::Sequence<Copy::kAlong, Copy::kDown, 1>, ck::Sequence<1, 0, 2>, ck::Sequence<1, 0, 2>, 2, \
       Copy::kVector, Copy::kLdsVector, 0
-#define GENAI_CK_TILE(L, ...)                                                                      \
-  L::kTile.m, L::kTile.n, L::kTile.k, L::XCopy::kVector, L::WCopy::kVector, L::kTile.mfma,         \
-      L::kTile.mfma, L::kRepeatM, L::kRepeatN, GENAI_CK_COPY(L::XCopy), GENAI_CK_COPY(L::WCopy), 1, \
-      L::kShuffleN, ck::Sequence<1, L::kStoreDown, 1, L::kStoreAlong>, ck::Sequence<__VA_ARGS__>,  \
-      scheduler(L::kTile.pipeline), version(L::kTile.pipeline), typename L::X
+#define GENAI_CK_TILE(L, ...)                                                                    \
+  L::kTile.m, L::kTile.n, L::kTile.k, L::XCopy::kVector, L::WCopy::kVector, L::kTile.mfma,       \
+      L::kTile.mfma, L::kRepeatM, L::kRepeatN, GENAI_CK_COPY(L::XCopy), GENAI_CK_COPY(L::WCopy), \
+      1, L::kShuffleN, ck::Sequence<1, L::kStoreDown, 1, L::kStoreAlong>,                        \
+      ck::Sequence<__VA_ARGS__>, scheduler(L::kTile.pipeline), version(L::kTile.pipeline),       \
+      typename L::X
 #define GENAI_CK_TILE_WITH_VECTORS(L) \
   GENAI_CK_TILE(L, L::kTile.store, 1, L::kTile.store, L::kTile.store)
 
 template <class L, class Epilogue, class WidenW>
-using DenseOp =
-    device::DeviceGemmMultiD_Xdl_CShuffle_V3<Row, Column, VectorLayouts, Row, typename L::X,
-                                             typename L::W, VectorTypes, Bf16, typename L::Sum,
-                                             typename L::Sum, Unchanged, WidenW, Epilogue, kAnyK,
-                                             L::kTile.threads(), GENAI_CK_TILE_WITH_VECTORS(L)>;
+using DenseOp = device::DeviceGemmMultiD_Xdl_CShuffle_V3<
+    Row, Column, VectorLayouts, Row, typename L::X, typename L::W, VectorTypes, Bf16,
+    typename L::Sum, typename L::Sum, Unchanged, WidenW, Epilogue, padding(L::kTile),
+    L::kTile.threads(), GENAI_CK_TILE_WITH_VECTORS(L)>;
 
 template <class L, class Epilogue>
 using PreshuffledOp = device::DeviceGemmMultiD_Xdl_CShuffle_V3_BPreshuffle<
     Row, Column, VectorLayouts, Row, Fp8, Fp8, VectorTypes, Bf16, float, float, Unchanged,
-    Unchanged, Epilogue, device::GemmSpecialization::Default, L::kTile.threads(),
-    GENAI_CK_TILE_WITH_VECTORS(L)>;
+    Unchanged, Epilogue, padding(L::kTile), L::kTile.threads(), GENAI_CK_TILE_WITH_VECTORS(L)>;
 
 template <class L, class Epilogue>
 using GroupedOp = device::DeviceGroupedGemmMultipleDXdlCShuffleTileLoop<
     Row, Column, VectorLayouts, Row, typename L::X, typename L::W, float, float, VectorTypes, Bf16,
-    Unchanged, Unchanged, Epilogue, kAnyK, 1, L::kTile.threads(), GENAI_CK_TILE_WITH_VECTORS(L)>;
+    Unchanged, Unchanged, Epilogue, padding(L::kTile), 1, L::kTile.threads(),
+    GENAI_CK_TILE_WITH_VECTORS(L)>;
 
 // One scale for each 1 x 128 of X and each 128 x 128 of W, in rows. Its one vector is the bias.
 template <class L, class Epilogue>
 using BlockwiseOp = device::DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3<
     Row, Column, ck::Tuple<Row>, Row, Fp8, float, Fp8, float, ck::Tuple<float>, Bf16, float, float,
-    Unchanged, Unchanged, Epilogue, kAnyK, L::kTile.threads(), 1, 128, 128,
+    Unchanged, Unchanged, Epilogue, padding(L::kTile), L::kTile.threads(), 1, 128, 128,
     GENAI_CK_TILE(L, L::kTile.store, L::kTile.store)>;
 
 // For DenseOp and PreshuffledOp.
@@ -110,13 +111,14 @@ auto blockwise_argument(const Piece& p, Epilogue epilogue) {
 using TableEntry = device::GroupedGemmKernelArgument<3>;
 
 __host__ __device__ inline TableEntry table_entry(const Piece& p) {
-  return {p.x,        p.w,        {p.x_scale, p.w_scale, p.bias},
-          p.y,        p.m,        p.n,
-          p.k,        p.x_stride, p.w_stride,
-          {0, 0, 0},  p.y_stride};
+  return {p.x,       p.w,        {p.x_scale, p.w_scale, p.bias},
+          p.y,       p.m,        p.n,
+          p.k,       p.x_stride, p.w_stride,
+          {0, 0, 0}, p.y_stride};
 }
 
-// The host's descriptions only count the entries and let CK check them, and must outlive the result.
+// The host's descriptions only count the entries and let CK check them, and must outlive the
+// result.
 template <class Op, class Epilogue>
 auto grouped_argument(std::vector<device::GemmDesc>& descriptions, const Work& work,
                       Epilogue epilogue) {
@@ -125,8 +127,8 @@ auto grouped_argument(std::vector<device::GemmDesc>& descriptions, const Work& w
   std::vector<const void*> no_inputs;
   std::vector<std::array<const void*, 3>> no_vectors;
   std::vector<void*> no_outputs;
-  auto argument =
-      Op::MakeArgument(no_inputs, no_inputs, no_vectors, no_outputs, descriptions, {}, {}, epilogue);
+  auto argument = Op::MakeArgument(no_inputs, no_inputs, no_vectors, no_outputs, descriptions, {},
+                                   {}, epilogue);
   argument.p_dev_gemm_args_ = work.table;
   return argument;
 }

@@ -27,13 +27,14 @@ struct Tile {
   int mfma;              // The side of one matrix instruction's result.
   int store;             // Results in one store. N and the rows of Y must be multiples of it.
   Pipeline pipeline;
+  bool any_k;  // Otherwise K must be a multiple of the tile's, which saves masking each load.
 
   constexpr int threads() const { return 64 * waves_m * waves_n; }
 };
 
 // Every instance writes 16 bits for each result, so that the result's type does not multiply the
 // tables. An fp32 result takes two launches.
-enum class Output : int32_t { bf16, f16, f32_high, f32_low };
+enum class Output : int32_t { bf16, f16, f32_low, f32_high };
 
 // y = ((sum * factor) * x_scale) * w_scale + bias
 struct Finish {

@@ -31,7 +31,8 @@ struct Cutter {
 
   constexpr int64_t across() const { return ceil_div(gemm.whole.n, columns); }
 
-  // The piece that starts at (row, column) of one of gemm's groups. It is empty past the group's end.
+  // The piece that starts at (row, column) of one of gemm's groups. It is empty past the group's
+  // end.
   constexpr Piece piece(const GemmGroup& group, int64_t row, int64_t column) const {
     if (row >= group.m || column >= group.n || group.k == 0) return {};
     const uint8_t *const x = group.x.row(row), *const w = group.w.row(column);

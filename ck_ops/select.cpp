@@ -9,7 +9,8 @@ namespace {
 bool can_run(const Instance& instance, const Outline& p) {
   const Tile& tile = instance.tile;
   const bool preshuffled = instance.family == Family::preshuffled;
-  if (preshuffled && (p.n % tile.n || p.least_k % tile.k)) return false;
+  if (preshuffled && p.n % tile.n) return false;
+  if (!tile.any_k && p.common_k % tile.k) return false;
   // These pipelines load two steps of K ahead, and CK builds no kernel for fewer than three.
   if ((preshuffled || tile.pipeline == Pipeline::intrawave_v3) && p.least_k <= 2 * tile.k) {
     return false;
@@ -49,7 +50,8 @@ Selection select(std::span<const Instance> instances, Dtype own_fp8, const Outli
   if (p.blocks.depth) {
     const bool whole_blocks = p.blocks.depth % kGroupwiseSide == 0 &&
                               (p.blocks.w_rows % kGroupwiseSide == 0 || p.blocks.w_rows >= p.n);
-    if (!own || !whole_blocks || vast) return in(Family::f32_grouped, {Dtype::f32, Dtype::f32, {}, false});
+    if (!own || !whole_blocks || vast)
+      return in(Family::f32_grouped, {Dtype::f32, Dtype::f32, {}, false});
     return in(Family::blockwise, {own_fp8, own_fp8, {1, kGroupwiseSide, kGroupwiseSide}, false});
   }
   if (p.x_dtype == Dtype::i8) return in(Family::int8, {Dtype::i8, Dtype::i8, {}, false});
@@ -57,7 +59,8 @@ Selection select(std::span<const Instance> instances, Dtype own_fp8, const Outli
     return in(Family::weight_only, {Dtype::bf16, own_fp8, {}, false});
   }
   if (!own) {
-    return in(p.grouped ? Family::bf16_grouped : Family::bf16, {Dtype::bf16, Dtype::bf16, {}, false});
+    return in(p.grouped ? Family::bf16_grouped : Family::bf16,
+              {Dtype::bf16, Dtype::bf16, {}, false});
   }
   if (p.w_layout == WeightLayout::preshuffled && p.w_dtype == own_fp8 && !vast) {
     if (const Instance* instance = best_of(instances, Family::preshuffled, p, choice)) {

@@ -10,7 +10,8 @@ using compat::TableEntry;
 using gpu::kWave;
 
 // The table has bands of `across` entries. This is the first band of a group whose rows would start
-// at `row`, were all stacked. It leaves room for every group, with no need to know the others' sizes.
+// at `row`, were all stacked. It leaves room for every group, with no need to know the others'
+// sizes.
 constexpr int64_t first_band(const Cutter& cutter, int64_t group, int64_t row) {
   return row / cutter.rows + group;
 }
@@ -27,8 +28,7 @@ GENAI_KERNEL(kWave, 1) void split_kernel(Cutter cutter, TableEntry* table, int32
   for (int64_t index = blockIdx.x; index < gemm.split.count; index += gridDim.x) {
     const Span span = gpu::span_of(gemm, index, clamp_flag);
     const GemmGroup group = gpu::staged_group(gemm, index, span);
-    const Span rows =
-        gemm.split.cut == Cut::rows ? span : Span{index * gemm.whole.m, gemm.whole.m};
+    const Span rows = gemm.split.cut == Cut::rows ? span : Span{index * gemm.whole.m, gemm.whole.m};
     const int64_t first = first_band(cutter, index, rows.start), across = cutter.across();
     const int64_t end = index + 1 < gemm.split.count
                             ? first_band(cutter, index + 1, rows.start + rows.size)

@@ -67,7 +67,8 @@ function(hip_units result architecture)
     add_custom_command(OUTPUT ${stem}.ll DEPENDS ${source} DEPFILE ${stem}.ll.d VERBATIM
       COMMENT "Compiling ${name} for ${architecture}"
       COMMAND ${compile} -O3 --cuda-device-only -emit-llvm -S ${source} -o ${stem}.ll
-        -MD -MF ${stem}.ll.d)
+        -Xclang -dependency-file -Xclang ${stem}.ll.d -Xclang -sys-header-deps
+        -Xclang -MT -Xclang ${stem}.ll)
     add_custom_command(OUTPUT ${stem}.o ${stem}.hsaco DEPENDS ${stem}.ll VERBATIM
       COMMENT "Assembling ${name} for ${architecture}"
       COMMAND ${clang} --target=amdgcn-amd-amdhsa -mcpu=${architecture} -nogpulib -O3

@@ -40,7 +40,9 @@ struct Scales {
   constexpr uint8_t* at(int64_t row, int64_t depth = 0) const {
     return data + row * row_bytes + depth * depth_bytes;
   }
-  GENAI_ANYWHERE float get(int64_t row, int64_t depth = 0) const { return read<float>(at(row, depth)); }
+  GENAI_ANYWHERE float get(int64_t row, int64_t depth = 0) const {
+    return read<float>(at(row, depth));
+  }
   GENAI_ANYWHERE void set(int64_t row, int64_t depth, float value) const {
     write(at(row, depth), 0, value);
   }

@@ -113,7 +113,7 @@ struct QuantizeProblem {
   Dtype x_dtype, q_dtype;
   Matrix x, q;
   Scales scale;
-  Recipe recipe;  // By column or by tensor, it divides.
+  Recipe recipe;            // By column or by tensor, it divides.
   const uint8_t* amax_cap;  // One fp32.
   const int64_t* seed;      // Asks for stochastic rounding, by row or by tensor.
 

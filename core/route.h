@@ -1,4 +1,5 @@
-// Where a call goes: its back end, and on a GPU the device, the stream and the memory that it takes.
+// Where a call goes: its back end, and on a GPU the device, the stream and the memory that it
+// takes.
 #pragma once
 
 #include <exception>

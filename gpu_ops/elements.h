@@ -63,8 +63,8 @@ GENAI_DEVICE uint32_t rounded_bits(Dtype dtype, float value) {
   return dtype == Dtype::f16 ? f16_bits(value) : bf16_bits(value);
 }
 GENAI_DEVICE float read_float(const uint8_t* array, Dtype dtype, int64_t index) {
-  return value_of(dtype,
-                  dtype == Dtype::f32 ? read<uint32_t>(array, index) : read<uint16_t>(array, index));
+  return value_of(
+      dtype, dtype == Dtype::f32 ? read<uint32_t>(array, index) : read<uint16_t>(array, index));
 }
 
 // Any FP8 format, exactly.

@@ -57,7 +57,9 @@ GENAI_DEVICE T from_lane_xor(T value, int mask) {
 
 #ifdef __HIP__
 GENAI_DEVICE float f16_value(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
-GENAI_DEVICE uint16_t f16_bits(float value) { return __builtin_bit_cast(uint16_t, _Float16(value)); }
+GENAI_DEVICE uint16_t f16_bits(float value) {
+  return __builtin_bit_cast(uint16_t, _Float16(value));
+}
 #else
 GENAI_DEVICE float f16_value(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 GENAI_DEVICE uint16_t f16_bits(float value) { return __half_as_ushort(__float2half_rn(value)); }

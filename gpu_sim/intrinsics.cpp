@@ -22,7 +22,8 @@ void for_bytes_in_range(const Buffer& buffer, uint32_t offset, uint32_t scalar_o
   if (buffer.stride) fail("buffers with a stride have no model");
   if (offset >= buffer.bytes) return;
   const uint32_t left = buffer.bytes - offset, inside = left >= bytes ? bytes : left / 4 * 4;
-  uint8_t* const address = reinterpret_cast<uint8_t*>(uint64_t{buffer.base} + offset + scalar_offset);
+  uint8_t* const address =
+      reinterpret_cast<uint8_t*>(uint64_t{buffer.base} + offset + scalar_offset);
   // Hardware allows some such accesses, but more slowly, and we mean to make none.
   if (reinterpret_cast<uintptr_t>(address) % std::min(std::bit_floor(bytes), 16u)) {
     fail("a buffer access is not aligned");
@@ -78,28 +79,33 @@ void sim_count_lower_lanes(uint32_t* result, const uint32_t* mask, const uint32_
 
 void sim_read_first_lane(void* result, const void* value, uint32_t bytes, const void* site) {
   Exchange exchange{result, value, bytes};
-  meet([](Wave wave) {
-    const void* first = nullptr;
-    for (const Lane* lane : wave) {
-      if (!lane) continue;
-      const Exchange& own = exchange_of(lane);
-      if (!first) first = own.value;
-      std::memcpy(own.result, first, own.bytes_or_lane);
-    }
-  }, site, &exchange);
+  meet(
+      [](Wave wave) {
+        const void* first = nullptr;
+        for (const Lane* lane : wave) {
+          if (!lane) continue;
+          const Exchange& own = exchange_of(lane);
+          if (!first) first = own.value;
+          std::memcpy(own.result, first, own.bytes_or_lane);
+        }
+      },
+      site, &exchange);
 }
 
 // A lane that is not active gives 0.
-void sim_permute(uint32_t* result, const uint32_t* address, const uint32_t* value, const void* site) {
+void sim_permute(uint32_t* result, const uint32_t* address, const uint32_t* value,
+                 const void* site) {
   Exchange exchange{result, value, *address / 4 % gpu::kWave};
-  meet([](Wave wave) {
-    for (const Lane* lane : wave) {
-      if (!lane) continue;
-      const Lane* const source = wave[exchange_of(lane).bytes_or_lane];
-      *static_cast<uint32_t*>(exchange_of(lane).result) =
-          source ? *static_cast<const uint32_t*>(exchange_of(source).value) : 0;
-    }
-  }, site, &exchange);
+  meet(
+      [](Wave wave) {
+        for (const Lane* lane : wave) {
+          if (!lane) continue;
+          const Lane* const source = wave[exchange_of(lane).bytes_or_lane];
+          *static_cast<uint32_t*>(exchange_of(lane).result) =
+              source ? *static_cast<const uint32_t*>(exchange_of(source).value) : 0;
+        }
+      },
+      site, &exchange);
 }
 
 // Each byte of the selector picks one of the eight bytes, a sign, or a constant.
@@ -124,8 +130,9 @@ void sim_make_buffer(Buffer* result, const uint64_t* base, const uint16_t* strid
 void sim_load(void* result, const Buffer* buffer, const uint32_t* offset,
               const uint32_t* scalar_offset, uint32_t bytes) {
   std::memset(result, 0, bytes);
-  for_bytes_in_range(*buffer, *offset, *scalar_offset, bytes,
-                     [&](const uint8_t* from, uint32_t count) { std::memcpy(result, from, count); });
+  for_bytes_in_range(
+      *buffer, *offset, *scalar_offset, bytes,
+      [&](const uint8_t* from, uint32_t count) { std::memcpy(result, from, count); });
 }
 
 void sim_store(const void* value, const Buffer* buffer, const uint32_t* offset,

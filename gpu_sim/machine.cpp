@@ -52,7 +52,7 @@ void start(context::transfer_t from) {
 // Only the pages that a kernel touches take memory.
 constexpr size_t kStackBytes = 1 << 20;
 char* const stacks =
-    static_cast<char*>(mmap(nullptr, kMostThreads * kStackBytes, PROT_READ | PROT_WRITE,
+    static_cast<char*>(mmap(nullptr, kMostThreads* kStackBytes, PROT_READ | PROT_WRITE,
                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 
 context::fcontext_t new_context(uint32_t thread) {
@@ -71,7 +71,8 @@ void run_wave(std::span<Fiber> wave) {
         fiber.resume = context::jump_fcontext(fiber.resume, nullptr).fctx;
         if (failure) return;
       }
-      if (fiber.state == State::at_operation && (!first || fiber.site < first->site)) first = &fiber;
+      if (fiber.state == State::at_operation && (!first || fiber.site < first->site))
+        first = &fiber;
     }
     if (!first) return;
     std::array<Lane*, kWave> active{};
@@ -86,13 +87,17 @@ void run_wave(std::span<Fiber> wave) {
 }
 
 void run_block(std::span<Fiber> threads, bool backwards) {
-  // What another kernel left behind. As the architecture's FP8 it is NaN, and on gfx950 as any float.
+  // What another kernel left behind. As the architecture's FP8 it is NaN, and on gfx950 as any
+  // float.
   const int stale = gpu::kOwnFp8 == Dtype::e4m3fnuz ? 0x80 : 0xFF;
   for (const Lds* lds = kernel->lds; lds->data; ++lds) std::memset(lds->data, stale, lds->bytes);
   const auto [x, y, z] = dispatch.block;
   for (uint32_t i = 0; i < threads.size(); ++i) {
     threads[i] = {{{i % x, i / x % y, i / x / y}, i % kWave, nullptr},
-                  new_context(i), State::ready, nullptr, nullptr};
+                  new_context(i),
+                  State::ready,
+                  nullptr,
+                  nullptr};
   }
   const size_t waves = (threads.size() + kWave - 1) / kWave;
   for (bool waiting = true; waiting;) {
@@ -123,8 +128,10 @@ std::string run(const Kernel& to_run, Size grid, Size block, void** its_argument
   std::fegetenv(&callers);
   std::fesetenv(FE_DFL_ENV);
   for (uint64_t i = 0; i < blocks && !failure; ++i) {
-    dispatch = {grid, block,
-                {uint32_t(i % grid[0]), uint32_t(i / grid[0] % grid[1]), uint32_t(i / grid[0] / grid[1])}};
+    dispatch = {
+        grid,
+        block,
+        {uint32_t(i % grid[0]), uint32_t(i / grid[0] % grid[1]), uint32_t(i / grid[0] / grid[1])}};
     run_block({fibers, threads}, i % 2);
   }
   std::fesetenv(&callers);

@@ -48,8 +48,8 @@ std::string run(const Kernel& kernel, Size grid, Size block, void** arguments);
 extern Lane* this_lane;
 extern Dispatch dispatch;
 
-// Waits for the wave, which carries out `operation` once. Where lanes wait at several sites, as they
-// do in divergent branches, the site that comes first in the code goes first.
+// Waits for the wave, which carries out `operation` once. Where lanes wait at several sites, as
+// they do in divergent branches, the site that comes first in the code goes first.
 void meet(WaveOperation operation, const void* site, void* operands);
 // Waits for every wave that has not ended.
 void barrier();

@@ -2,8 +2,8 @@
 //
 // Lane l holds row l % side of A and that column of B, C and D. Its share of K is the (l / side)th
 // run. Its register r of C and D is row 8 * (r / 4) + 4 * (l / side) + r % 4. That is the layout
-// that AMD's matrix instruction calculator gives for CDNA 3. gfx950's deeper instructions may order K
-// otherwise, but alike for A and B, which leaves the sums as they are.
+// that AMD's matrix instruction calculator gives for CDNA 3. gfx950's deeper instructions may order
+// K otherwise, but alike for A and B, which leaves the sums as they are.
 #include <bit>
 
 #include "core/arrays.h"
@@ -40,9 +40,11 @@ void multiply(Wave wave) {
   static const uint8_t kAnything[kDeepest] = {};
   uint8_t unused[64];
   int depth = 0;
-  for (const Lane* lane : wave) depth = lane ? static_cast<Operands*>(lane->operands)->depth : depth;
+  for (const Lane* lane : wave)
+    depth = lane ? static_cast<Operands*>(lane->operands)->depth : depth;
   const Operands idle{unused, kAnything, kAnything, kAnything, depth};
-  for (int l = 0; l < kLanes; ++l) lanes[l] = wave[l] ? static_cast<Operands*>(wave[l]->operands) : &idle;
+  for (int l = 0; l < kLanes; ++l)
+    lanes[l] = wave[l] ? static_cast<Operands*>(wave[l]->operands) : &idle;
 
   Number a[kSide][kDeepest], b[kDeepest][kSide], sums[kSide][kSide];
   const int run = depth * kSide / kLanes;

@@ -62,7 +62,10 @@ def _stand_in(declaration: re.Match[str], called: dict[str, str]) -> str:
             lines.append(f"%result = alloca {result}, align 16")
             arguments.append("ptr %result")
         for i, type_ in enumerate(types[: model.operands]):
-            lines += [f"%at{i} = alloca {type_}, align 16", f"store {type_} %in{i}, ptr %at{i}, align 16"]
+            lines += [
+                f"%at{i} = alloca {type_}, align 16",
+                f"store {type_} %in{i}, ptr %at{i}, align 16",
+            ]
             arguments.append(f"ptr %at{i}")
         arguments += [f"i32 {constant}" for constant in model.constants]
         if model.meets:
@@ -135,7 +138,9 @@ def retarget(module: str, unit: str) -> str:
         raise NoModelError("a 32-bit pointer is used as an integer")
     # C++ names in quotes hold every bracket that the patterns below go by.
     short: dict[str, str] = {}
-    module = re.sub(r'%"[^"]*"', lambda name: short.setdefault(name[0], f"%type.{len(short)}"), module)
+    module = re.sub(
+        r'%"[^"]*"', lambda name: short.setdefault(name[0], f"%type.{len(short)}"), module
+    )
     limits = dict(re.findall(r'attributes #(\d+) = .*flat-work-group-size"="\d+,(\d+)"', module))
     lds = LDS.findall(module)
     module = LDS.sub(r"\1 = internal global \2 zeroinitializer, align 64", module)
@@ -156,14 +161,23 @@ def retarget(module: str, unit: str) -> str:
         (r"(?m)^(target |attributes |!|\$|@llvm\.compiler\.used|@__hip_cuid).*", ""),
         (r"(?m)^.*@llvm\.experimental\.noalias\.scope\.decl.*", ""),
         (r', ![\w.-]+ !\d+| #\d+|,? comdat(\([^)]*\))?| syncscope\("[^"]*"\)', ""),
-        (r"(?m)^define (?!internal)(?:(?:linkonce_odr|weak|hidden|protected) )*", "define internal "),
+        (
+            r"(?m)^define (?!internal)(?:(?:linkonce_odr|weak|hidden|protected) )*",
+            "define internal ",
+        ),
         (r"(?m)^\s*fence .*", ""),  # One host thread runs every lane.
         (r"\btail call\b", "call"),
         (r"@llvm\.fmuladd\.", "@llvm.fma."),  # The GPU always fuses it.
     ):
         module = re.sub(pattern, replacement, module)
-    module = re.sub(r"@llvm\.(mem|lifetime)[\w.]*", lambda name: re.sub(r"\.p\d", ".p0", name[0]), module)
-    module = re.sub(r'call void asm sideeffect "([^"]*)", "[^"]*"\(\)', lambda each: _assembly(each, called), module)
+    module = re.sub(
+        r"@llvm\.(mem|lifetime)[\w.]*", lambda name: re.sub(r"\.p\d", ".p0", name[0]), module
+    )
+    module = re.sub(
+        r'call void asm sideeffect "([^"]*)", "[^"]*"\(\)',
+        lambda each: _assembly(each, called),
+        module,
+    )
     if re.search(r"call .* asm ", module):
         raise NoModelError("inline assembly with operands has no model")
     module = DECLARATION.sub(lambda declaration: _stand_in(declaration, called), module)

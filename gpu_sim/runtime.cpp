@@ -75,8 +75,8 @@ void** __hipRegisterFatBinary(const void*) {
   return &handle;
 }
 void __hipUnregisterFatBinary(void**) {}
-void __hipRegisterFunction(void**, const void* stub, char*, const char* name, unsigned, void*, void*,
-                           void*, void*, int*) {
+void __hipRegisterFunction(void**, const void* stub, char*, const char* name, unsigned, void*,
+                           void*, void*, void*, int*) {
   names_by_stub()[stub] = name;
 }
 hipError_t __hipPushCallConfiguration(dim3 grid, dim3 block, size_t lds, hipStream_t stream) {

@@ -16,7 +16,7 @@ def _unit(header: str, namespace: str, body: str) -> str:
 
 def _ck_tile(row: CkTile) -> str:
     numbers = ", ".join(map(str, (*row.tile, *row.waves, row.mfma, row.store)))
-    return f"Tile{{{numbers}, Pipeline::{row.pipeline.replace('-', '_')}}}"
+    return f"Tile{{{numbers}, Pipeline::{row.pipeline.replace('-', '_')}, {int(row.any_k)}}}"
 
 
 def ck_sources(rows: list[CkTile]) -> dict[str, str]:

@@ -44,7 +44,11 @@ def _installed(pin: dict[str, str]) -> Path | None:
         package = importlib.metadata.distribution(name)
     except importlib.metadata.PackageNotFoundError:
         return None
-    return Path(str(package.locate_file(pin["path_in_package"]))) if package.version == version else None
+    return (
+        Path(str(package.locate_file(pin["path_in_package"])))
+        if package.version == version
+        else None
+    )
 
 
 def unpacked(pin: dict[str, str], toolchains: Path = TOOLCHAINS) -> Path:
@@ -66,7 +70,9 @@ def find(library: str, named: str = "", root: Path = ROOT) -> Source | None:
     ):
         if tree and (tree / landmark).is_file():
             digest = hash_headers(tree)
-            return Source(str(tree), origin, digest, pin["revision"], digest == pin["headers_sha256"])
+            return Source(
+                str(tree), origin, digest, pin["revision"], digest == pin["headers_sha256"]
+            )
     return None
 
 

@@ -81,6 +81,7 @@ class CkTile:
     pipeline: str
     mfma: int = 16
     store: int = 1
+    any_k: bool = True
     max_m: int = 2**63 - 1
     min_tiles: int = 0
     spills: int = 0
@@ -92,6 +93,9 @@ class CkTile:
         _require_choice("pipeline", self.pipeline, CK_PIPELINES)
         _require_choice("mfma", self.mfma, (16,) if self.family == "preshuffled" else (16, 32))
         _require_choice("store", self.store, (1, 2, 4, 8))
+        _require_choice(
+            "any_k", self.any_k, (False,) if self.family == "preshuffled" else (True, False)
+        )
         _require_counts(self, 0, "max_m", "min_tiles", "spills")
         _require(self.waves[0] * self.waves[1] <= 4, "CK's blocks have at most 4 waves")
         for side, waves in zip(self.tile, self.waves, strict=False):
@@ -105,11 +109,14 @@ class CkTile:
     def name(self) -> str:
         tile, waves = ("x".join(map(str, sizes)) for sizes in (self.tile, self.waves))
         pipeline = self.pipeline.replace("-", "_")
-        return f"{self.family}_{tile}_{waves}_mfma{self.mfma}_store{self.store}_{pipeline}"
+        name = f"{self.family}_{tile}_{waves}_mfma{self.mfma}_store{self.store}_{pipeline}"
+        return name if self.any_k else f"{name}_whole_k"
 
     @property
     def takes_any_problem(self) -> bool:
-        return self.store == 1 and self.pipeline.endswith("v1") and self.min_tiles == 0
+        return (
+            self.store == 1 and self.any_k and self.pipeline.endswith("v1") and self.min_tiles == 0
+        )
 
 
 @dataclass(frozen=True)
@@ -186,7 +193,7 @@ def ck_tiles(architecture: str, root: Path = ROOT) -> list[CkTile]:
             tiles.get(family, []),
             lambda row: row.takes_any_problem,
             f"[[{family}]] needs a row that takes any problem: "
-            "a v1 pipeline, store = 1 and no min_tiles",
+            "a v1 pipeline, store = 1, any_k and no min_tiles",
         )
     return [row for rows in tiles.values() for row in rows]
 

@@ -50,7 +50,9 @@ def unpack_headers(pin: dict[str, str]) -> None:
         run(sys.executable, "-m", "pip", *download, pin["package"])
         with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
             inside = f"{pin['path_in_package']}/include/"
-            wheel.extractall(scratch, [name for name in wheel.namelist() if name.startswith(inside)])
+            wheel.extractall(
+                scratch, [name for name in wheel.namelist() if name.startswith(inside)]
+            )
         (Path(scratch) / pin["path_in_package"]).rename(target)
 
 
@@ -60,7 +62,9 @@ def install_runtime(packages: list[str]) -> None:
     if done.exists() and done.read_text().split() == packages:
         return
     if not shutil.which("micromamba"):
-        sys.exit("micromamba is missing; install it (https://mamba.readthedocs.io), or install ROCm")
+        sys.exit(
+            "micromamba is missing; install it (https://mamba.readthedocs.io), or install ROCm"
+        )
     shutil.rmtree(prefix, ignore_errors=True)
     options = ["--quiet", "--yes", "--prefix", str(prefix), "--channel", "conda-forge"]
     run("micromamba", "create", *options, packages[0])

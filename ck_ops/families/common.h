@@ -15,10 +15,11 @@ struct Epilogue : Finish {
 #pragma clang fp contract(off)  // Every back end rounds after each step.
     const float value = float(sum) * factor * (x_scaled ? x_scale : 1) * (w_scaled ? w_scale : 1) +
                         (biased ? bias : -0.0f);
-    const uint16_t nearest_bf16 = ck::type_convert<compat::Bf16>(value);
-    const uint16_t nearest_f16 = __builtin_bit_cast(uint16_t, _Float16(value));
-    const uint16_t half = __builtin_bit_cast(uint32_t, value) >> (output == Output::f32_high) * 16;
-    y = output == Output::bf16 ? nearest_bf16 : output == Output::f16 ? nearest_f16 : half;
+    const uint32_t nearest = uint32_t{ck::type_convert<compat::Bf16>(value)} |
+                             uint32_t{__builtin_bit_cast(uint16_t, _Float16(value))} << 16;
+    // Picks two of the eight bytes. A branch here would make each result wait for its own loads.
+    y = __builtin_amdgcn_perm(__builtin_bit_cast(uint32_t, value), nearest,
+                              0x0100 + 0x0202 * uint32_t(output));
   }
 
   // Block scales are applied in the main loop.

@@ -37,7 +37,7 @@ struct Layout {
   static constexpr int kStoreAlong =
       std::min(kShuffleN * kTile.waves_n * kTile.mfma / kTile.store, kTile.threads());
   static constexpr int kStoreDown =
-      std::min(kTile.threads() / kStoreAlong, kTile.waves_m * kTile.mfma);
+      std::min(kTile.threads() / kStoreAlong, kTile.waves_m* kTile.mfma);
 };
 
 }  // namespace genai_ops::ck_ops

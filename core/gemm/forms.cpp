@@ -55,9 +55,9 @@ Gemm& Gemm::plain() {
 
 Gemm& Gemm::packed(int64_t n, int64_t k) {
   problem.w_padded = w_.dims() == 2;
-  const Shape packed = problem.w_padded
-                           ? Shape{n, round_up(k, kPaddedDepth)}
-                           : Shape{ceil_div(n, kPackRows), ceil_div(k, kPackDepth), kPackRows, kPackDepth};
+  const Shape packed = problem.w_padded ? Shape{n, round_up(k, kPaddedDepth)}
+                                        : Shape{ceil_div(n, kPackRows), ceil_div(k, kPackDepth),
+                                                kPackRows, kPackDepth};
   if (n < 0 || k < 0 || w_.shape() != packed) {
     call_.fail(w_.label() + " is not the packed form of " + to_text(Shape{n, k}));
   }

@@ -13,8 +13,9 @@ using nb::handle;
 // For a layer that was moved to gfx942, and is called on something else.
 Tensor without_halving(const Call& call, const Tensor& w) {
   if (w.count() >= kCostlyCopy) {
-    call.warn("weight is laid out for another back end, so each call converts it; "
-              "call .to(device) on the layer once instead");
+    call.warn(
+        "weight is laid out for another back end, so each call converts it; "
+        "call .to(device) on the layer once instead");
   }
   const nb::object codes = w.object().attr("view")(torch_dtype_of(Dtype::i8));
   const nb::object with_nan = codes.attr("masked_fill")(codes.attr("eq")(-128), 0x7F);

@@ -67,8 +67,8 @@ GENAI_DEVICE float scale_at(const Scales& scales, int64_t block_rows, int64_t bl
   return scales.get(row / block_rows, block_depth ? k / block_depth : 0);
 }
 
-GENAI_KERNEL(kThreads, 1) void operand_kernel(SplitGemm from, SplitGemm to, bool is_w,
-                                              WeightLayout layout) {
+GENAI_KERNEL(kThreads, 1)
+void operand_kernel(SplitGemm from, SplitGemm to, bool is_w, WeightLayout layout) {
   const Dtype source = is_w ? from.w_dtype : from.x_dtype, target = is_w ? to.w_dtype : to.x_dtype;
   const Fp8Format format = fp8_format(source);
   for_groups(from, to, [&](const GemmGroup& given, const GemmGroup& staged) {
@@ -85,7 +85,8 @@ GENAI_KERNEL(kThreads, 1) void operand_kernel(SplitGemm from, SplitGemm to, bool
       } else if (target == Dtype::bf16) {
         Elements<kChunk, Dtype::bf16> values{};
 #pragma unroll
-        for (int i = 0; i < kChunk; ++i) values.set(i, bits_of(fp8_value(format, chunk.get(i))) >> 16);
+        for (int i = 0; i < kChunk; ++i)
+          values.set(i, bits_of(fp8_value(format, chunk.get(i))) >> 16);
         values.store(out.row(row) + byte * size_of(Dtype::bf16));
       } else {
         const float scale =
@@ -142,7 +143,8 @@ GENAI_KERNEL(kThreads, 1) void results_kernel(SplitGemm from, SplitGemm to, int6
 
 GENAI_DEVICE void fill(const SplitGemm& gemm, const GemmGroup& group) {
   const int64_t bytes = group.n * size_of(gemm.y_dtype);
-  if (!group.bias && (reinterpret_cast<intptr_t>(group.y.data) | group.y.row_bytes | bytes) % kChunk == 0) {
+  if (!group.bias &&
+      (reinterpret_cast<intptr_t>(group.y.data) | group.y.row_bytes | bytes) % kChunk == 0) {
     return for_share(group.m, bytes / kChunk, [&](int64_t row, int64_t index) {
       Chunk{}.store(group.y.row(row) + index * kChunk);
     });
@@ -154,8 +156,8 @@ GENAI_DEVICE void fill(const SplitGemm& gemm, const GemmGroup& group) {
 }
 
 // Takes the groups from `first` on, where the one past the last stands for the rows that none uses.
-GENAI_KERNEL(kThreads, 1) void fill_kernel(SplitGemm gemm, int64_t first, int64_t end,
-                                           int32_t* clamp_flag) {
+GENAI_KERNEL(kThreads, 1)
+void fill_kernel(SplitGemm gemm, int64_t first, int64_t end, int32_t* clamp_flag) {
   const Split& split = gemm.split;
   for (int64_t index = first + blockIdx.y; index < end; index += gridDim.y) {
     if (index == split.count) {
@@ -173,7 +175,8 @@ GENAI_KERNEL(kThreads, 1) void fill_kernel(SplitGemm gemm, int64_t first, int64_
 void copy_operand(const Queue& queue, const SplitGemm& from, const SplitGemm& to, bool is_w,
                   WeightLayout layout) {
   const int64_t chunks = ceil_div(from.whole.k, kChunk) * (is_w ? from.whole.n : from.whole.m);
-  launch(queue, operand_kernel, grid_for(chunks, from.split.count), kThreads, from, to, is_w, layout);
+  launch(queue, operand_kernel, grid_for(chunks, from.split.count), kThreads, from, to, is_w,
+         layout);
 }
 
 void copy_vectors(const Queue& queue, const SplitGemm& from, const SplitGemm& to, Vectors which) {
@@ -181,7 +184,8 @@ void copy_vectors(const Queue& queue, const SplitGemm& from, const SplitGemm& to
   launch(queue, vectors_kernel, grid_for(values, from.split.count), kThreads, from, to, which);
 }
 
-void copy_results(const Queue& queue, const SplitGemm& from, const SplitGemm& to, int64_t low_bytes) {
+void copy_results(const Queue& queue, const SplitGemm& from, const SplitGemm& to,
+                  int64_t low_bytes) {
   launch(queue, results_kernel, grid_for(from.whole.m * from.whole.n, from.split.count), kThreads,
          from, to, low_bytes);
 }

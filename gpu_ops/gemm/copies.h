@@ -30,9 +30,11 @@ struct Vectors {
 void copy_vectors(const Queue& queue, const SplitGemm& from, const SplitGemm& to, Vectors which);
 
 // `from` has 16-bit results. For fp32, they are the high halves, and the low lie `low_bytes` on.
-void copy_results(const Queue& queue, const SplitGemm& from, const SplitGemm& to, int64_t low_bytes);
+void copy_results(const Queue& queue, const SplitGemm& from, const SplitGemm& to,
+                  int64_t low_bytes);
 
-// Writes the results that take no multiplying: the bias or zeros where K is 0, and Split::zero_rest.
+// Writes the results that take no multiplying: the bias or zeros where K is 0, and
+// Split::zero_rest.
 void fill_idle_results(const Queue& queue, const SplitGemm& gemm);
 
 }  // namespace genai_ops::gpu

@@ -30,8 +30,8 @@ std::string reason_to_copy(const GemmProblem& problem, const SplitGemm& gemm, co
            " in blocks whose N and K are multiples of " + std::to_string(kGroupwiseSide);
   }
   if (given != wanted) {
-    return kArchitecture + std::string(" needs ") +
-           (given == kOwnFp8 ? "both operands" : "it") + " in " + name_of(kOwnFp8) +
+    return kArchitecture + std::string(" needs ") + (given == kOwnFp8 ? "both operands" : "it") +
+           " in " + name_of(kOwnFp8) +
            (is_fp8(wanted) ? "; genai_ops.to_fnuz converts it once" : "");
   }
   const WeightLayout layout = is_w ? problem.w_layout : WeightLayout::plain;
@@ -45,7 +45,8 @@ std::string reason_to_copy(const GemmProblem& problem, const SplitGemm& gemm, co
     return "K is not a multiple of " + std::to_string(unit);
   }
   const Matrix matrix = is_w ? gemm.whole.w : gemm.whole.x;
-  if (address_bits(matrix.data, matrix.row_bytes, is_w ? gemm.split.w_step : gemm.split.x_step) % 16) {
+  if (address_bits(matrix.data, matrix.row_bytes, is_w ? gemm.split.w_step : gemm.split.x_step) %
+      16) {
     return "its rows are not aligned to 16 bytes";
   }
   if (layout == WeightLayout::plain &&
@@ -88,13 +89,12 @@ void stage_vectors(const Queue& queue, const SplitGemm& gemm, SplitGemm& staged)
     return !fits;
   };
   GemmGroup& whole = staged.whole;
-  const Vectors which{
-      stage(whole.x_scale, staged.split.x_scale_step, given.x_rows == wanted.x_rows, whole.m,
-            split.cut == Cut::rows),
-      stage(whole.w_scale, staged.split.w_scale_step, given.w_rows == wanted.w_rows,
-            ceil_div(whole.n, wanted.w_rows), split.cut == Cut::columns),
-      whole.bias && (gemm.bias_dtype != Dtype::f32 ||
-                     address_bits(whole.bias, 0, split.bias_step) % kFloat)};
+  const Vectors which{stage(whole.x_scale, staged.split.x_scale_step, given.x_rows == wanted.x_rows,
+                            whole.m, split.cut == Cut::rows),
+                      stage(whole.w_scale, staged.split.w_scale_step, given.w_rows == wanted.w_rows,
+                            ceil_div(whole.n, wanted.w_rows), split.cut == Cut::columns),
+                      whole.bias && (gemm.bias_dtype != Dtype::f32 ||
+                                     address_bits(whole.bias, 0, split.bias_step) % kFloat)};
   if (which.bias) {
     whole.bias = allocate_rows(queue, split, false, whole.n * kFloat, staged.split.bias_step);
   }
@@ -116,9 +116,9 @@ SplitGemm with_quantized_x(const Queue& queue, const GemmProblem& problem, Split
   p.recipe = *problem.quantize_x;
   p.by_block = {1, gemm.blocks.depth, false, {}, 0};
   // e4m3fnuz's values up to 224 are e4m3fn's, halved, so this rounds as every other device does.
-  quantize_to(queue, p,
-              problem.w_halved ? fp8_format(Dtype::e4m3fn).largest / 2
-                               : fp8_format(p.q_dtype).largest);
+  quantize_to(
+      queue, p,
+      problem.w_halved ? fp8_format(Dtype::e4m3fn).largest / 2 : fp8_format(p.q_dtype).largest);
   whole.x = p.q, whole.x_scale = p.scale, gemm.x_dtype = p.q_dtype;
   return gemm;
 }
@@ -140,7 +140,8 @@ SplitGemm with_staged_inputs(const Queue& queue, const GemmProblem& problem, con
     const std::string reason = reason_to_copy(problem, gemm, form, is_w);
     if (reason.empty()) continue;
     stage_operand(queue, problem, gemm, staged, is_w);
-    if (is_w && gemm.whole.n * gemm.whole.k * (gemm.split.w_step ? gemm.split.count : 1) >= kCostlyCopy) {
+    if (is_w &&
+        gemm.whole.n * gemm.whole.k * (gemm.split.w_step ? gemm.split.count : 1) >= kCostlyCopy) {
       queue.warn("each call copies the " + (name_of(gemm.w_dtype) + (" weight, since " + reason)));
     }
   }
@@ -175,7 +176,8 @@ SplitGemm StagedResults::aimed(SplitGemm gemm, bool low_halves) const {
 int64_t StagedResults::widest_store() const {
   if (staged_.split.cut == Cut::columns) return 1;
   const Matrix& y = staged_.whole.y;
-  return std::gcd((address_bits(y.data, y.row_bytes, staged_.split.y_step) / 2) | staged_.whole.n, 8);
+  return std::gcd((address_bits(y.data, y.row_bytes, staged_.split.y_step) / 2) | staged_.whole.n,
+                  8);
 }
 
 void StagedResults::deliver(const Queue& queue) const {

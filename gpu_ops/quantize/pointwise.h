@@ -14,8 +14,8 @@ struct PointwiseOp {
 };
 
 template <class Shape, class Op>
-GENAI_KERNEL(Shape::kThreads, Shape::kWavesPerEu) void pointwise(Op op, Walk<Shape::kVector> walk,
-                                                                 int64_t rows, int64_t batches) {
+GENAI_KERNEL(Shape::kThreads, Shape::kWavesPerEu)
+void pointwise(Op op, Walk<Shape::kVector> walk, int64_t rows, int64_t batches) {
   op.begin();
   for (int64_t batch = blockIdx.x; batch < batches; batch += gridDim.x) {
     const Place first = walk.at(batch * Shape::kThreads * Shape::kLoads + threadIdx.x);
@@ -38,7 +38,8 @@ template <class Shape, class Op>
 void launch_pointwise(const Queue& queue, const Op& op, int64_t rows, int64_t columns,
                       int64_t most_blocks = INT64_MAX) {
   if (columns == 0) return;
-  const int64_t batches = ceil_div(rows * columns, Shape::kThreads * Shape::kLoads * Shape::kVector);
+  const int64_t batches =
+      ceil_div(rows * columns, Shape::kThreads * Shape::kLoads * Shape::kVector);
   launch(queue, pointwise<Shape, Op>, {std::min(batches, most_blocks)}, Shape::kThreads, op,
          Walk<Shape::kVector>(columns, Shape::kThreads), rows, batches);
 }

@@ -52,7 +52,8 @@ GENAI_DEVICE uint8_t* scale_of(const TileJob<Shape>& job, int64_t band, int64_t 
 }
 
 template <class Shape, Dtype kType, bool kGated>
-GENAI_KERNEL(Shape::kThreads, Shape::kWavesPerEu) void quantize_tiles(TileJob<Shape> job) {
+GENAI_KERNEL(Shape::kThreads, Shape::kWavesPerEu)
+void quantize_tiles(TileJob<Shape> job) {
   constexpr int kVector = Shape::kVector, kLoads = Shape::kLoads;
   using Raw = Elements<kVector, kType>;
   const QuantizeProblem& p = job.p;
@@ -111,7 +112,8 @@ GENAI_KERNEL(Shape::kThreads, Shape::kWavesPerEu) void quantize_tiles(TileJob<Sh
           if (pass == 0 || at.row >= rows || at.column >= written) continue;
           const Place place{corner.row + at.row, corner.column + at.column};
           Packed<kVector, 1> codes{};
-          if (at.column < read) codes = job.encoder.codes(values[i], amax, factor, reciprocal, place);
+          if (at.column < read)
+            codes = job.encoder.codes(values[i], amax, factor, reciprocal, place);
           codes.store(p.q.row(place.row) + place.column);
         }
         next = at;
@@ -129,8 +131,8 @@ GENAI_KERNEL(Shape::kThreads, Shape::kWavesPerEu) void quantize_tiles(TileJob<Sh
 
 // One wave for each group, and one for the rest.
 template <class Shape>
-GENAI_KERNEL(kWave, 1) void find_bounds(Counts sizes, int64_t count, int64_t rows, int64_t* bounds,
-                                        int32_t* clamp_flag) {
+GENAI_KERNEL(kWave, 1)
+void find_bounds(Counts sizes, int64_t count, int64_t rows, int64_t* bounds, int32_t* clamp_flag) {
   for (int64_t group = blockIdx.x; group <= count; group += gridDim.x) {
     const int64_t start = start_of(sizes, false, group, rows);
     if (threadIdx.x > 0) continue;
@@ -160,8 +162,9 @@ void launch_tiles(const Queue& queue, const QuantizeProblem& p, const Encoder& e
   const int64_t vectors = height * width / Shape::kVector;
   const int64_t wanted = std::max(ceil_div(vectors, Shape::kLoads), std::min<int64_t>(vectors, 8));
   const int team = std::bit_ceil<uint64_t>(std::min<int64_t>(wanted, Shape::kThreads));
-  const TileJob<Shape> job{p,    encoder, {width, team}, height, across, ceil_div(p.rows, height) * across,
-                           team, bounds,  queue.clamp_flag()};
+  const TileJob<Shape> job{p,      encoder, {width, team},
+                           height, across,  ceil_div(p.rows, height) * across,
+                           team,   bounds,  queue.clamp_flag()};
   const bool gated = p.granularity == Granularity::row && p.by_row.up.data;
   with_float_dtype(p.x_dtype, [&]<Dtype kType>() {
     launch(queue, gated ? quantize_tiles<Shape, kType, true> : quantize_tiles<Shape, kType, false>,

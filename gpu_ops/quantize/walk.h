@@ -1,4 +1,5 @@
-// How threads walk a matrix: as one run of vectors, row after row, with no division after the first.
+// How threads walk a matrix: as one run of vectors, row after row, with no division after the
+// first.
 #pragma once
 
 #include "gpu_ops/platform.h"

@@ -1,5 +1,5 @@
-// Quantization whose scales span every row. The largest magnitudes gather in the scales' own memory,
-// become scales there, and are then divided by.
+// Quantization whose scales span every row. The largest magnitudes gather in the scales' own
+// memory, become scales there, and are then divided by.
 #pragma once
 
 #include "gpu_ops/quantize/encoder.h"
@@ -45,9 +45,8 @@ struct ScanTensor : PointwiseOp {
 
 // Each thread takes one vector of each of `height` rows.
 template <class Shape, Dtype kType>
-GENAI_KERNEL(Shape::kThreads, Shape::kWavesPerEu) void scan_columns(QuantizeProblem p,
-                                                                    Walk<Shape::kVector> walk,
-                                                                    int64_t height) {
+GENAI_KERNEL(Shape::kThreads, Shape::kWavesPerEu)
+void scan_columns(QuantizeProblem p, Walk<Shape::kVector> walk, int64_t height) {
   using Raw = Elements<Shape::kVector, kType>;
   for (int64_t i = blockIdx.x * Shape::kThreads + threadIdx.x;; i += gridDim.x * Shape::kThreads) {
     const auto [band, column] = walk.at(i);

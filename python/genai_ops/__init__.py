@@ -3,7 +3,14 @@
 from importlib.metadata import version
 
 from genai_ops import nn, reference
-from genai_ops._backends import backends, counts_were_clamped, debug_mode, default_fp8, use_backend, use_fp8
+from genai_ops._backends import (
+    backends,
+    counts_were_clamped,
+    debug_mode,
+    default_fp8,
+    use_backend,
+    use_fp8,
+)
 from genai_ops.activation import silu_mul, silu_mul_quant
 from genai_ops.fnuz import to_fnuz
 from genai_ops.gemm import (

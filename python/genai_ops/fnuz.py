@@ -20,7 +20,10 @@ def doubled(codes: Tensor) -> Tensor:
 
 def to_fnuz(codes: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """The same values as e4m3fnuz codes and their scales, from e4m3fn ones. Nothing is rounded."""
-    for name, tensor, dtype in (("codes", codes, torch.float8_e4m3fn), ("scale", scale, torch.float32)):
+    for name, tensor, dtype in (
+        ("codes", codes, torch.float8_e4m3fn),
+        ("scale", scale, torch.float32),
+    ):
         if not isinstance(tensor, Tensor) or tensor.dtype != dtype:
             kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
             raise TypeError(f"to_fnuz: {name} must be a tensor of {dtype}, not {kind}")
