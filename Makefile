@@ -25,9 +25,13 @@ PIP_BUILD = "$(BIN)/pip" install --no-build-isolation --no-deps \
 # $(call cmake_build,DIRECTORY,OPTIONS) builds the CPU back end alone.
 cmake_build = "$(BIN)/cmake" -S . -B $(1) -G Ninja --log-level=WARNING -DGENAI_OPS_WERROR=$(WERROR) \
 	-DGENAI_OPS_CK=OFF $(2) && "$(BIN)/cmake" --build $(1)
+WORKERS ?= -n auto --maxprocesses 8 --dist worksteal
+comma := ,
+NEEDED = $(if $(filter ON,$(CK)),--need sim-wave32 \
+	$(patsubst %,--need ck-sim-%,$(subst $(comma), ,$(AMD_ARCHITECTURES))))
 EMULATE = -DGENAI_OPS_SIMDE="$(SITE)/cmeel.prefix/include"
 
-.PHONY: FORCE setup toolchains demo test test-slow test-sanitize test-cross lint format clean
+.PHONY: FORCE setup toolchains demo test test-slow test-amd kernels test-sanitize test-cross lint format clean
 
 setup: .venv/.installed
 
@@ -38,10 +42,17 @@ demo: setup
 	"$(BIN)/genai-ops" demo
 
 test: setup build/emulated/cpu_ops/libcpu_ops.so
-	"$(BIN)/pytest" -q
+	"$(BIN)/pytest" -q $(WORKERS) $(NEEDED)
 
 test-slow: setup build/emulated/cpu_ops/libcpu_ops.so
-	"$(BIN)/pytest" -q -m slow
+	"$(BIN)/pytest" -q -m slow $(NEEDED)
+
+# On a machine with an AMD GPU, ROCm and a torch for it.
+test-amd: setup build/emulated/cpu_ops/libcpu_ops.so
+	"$(BIN)/pytest" -q --backend ck tests/contract tests/regression
+
+kernels: setup
+	"$(BIN)/python" -m tools.kernels
 
 # -S keeps the editable install from shadowing the instrumented one. Python itself leaks by design.
 test-sanitize: .venv/.requirements
@@ -50,7 +61,7 @@ test-sanitize: .venv/.requirements
 	$(call cmake_build,build/sanitize/emulated,$(EMULATE) -DGENAI_OPS_SANITIZE=ON)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(CURDIR)/build/sanitize/site:$(SITE)" \
-		"$(BIN)/python" -S -m pytest -q --capture=sys --sanitized tests/contract tests/regression
+		"$(BIN)/python" -S -m pytest -q $(WORKERS) --capture=sys --sanitized tests/contract tests/regression
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user, on an x86-64 host.
 test-cross: .venv/.requirements

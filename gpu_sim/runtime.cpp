@@ -29,6 +29,7 @@ auto& names_by_stub() {
 std::mutex one_launch;
 std::set<std::string> launches;
 
+thread_local bool skips_kernels;
 thread_local int current_device;
 thread_local hipError_t last_error;
 thread_local std::string reason;
@@ -69,6 +70,13 @@ __attribute__((visibility("default"))) const char* genai_ops_sim_take_launches()
   return lines.c_str();
 }
 
+// Lets a test see what a problem too large to simulate would launch.
+__attribute__((visibility("default"))) void genai_ops_sim_skip_kernels(bool skips) {
+  skips_kernels = skips;
+}
+
+__attribute__((visibility("default"))) int genai_ops_sim_current_device() { return current_device; }
+
 // What the compiler's host code calls.
 void** __hipRegisterFatBinary(const void*) {
   static void* handle;
@@ -96,6 +104,7 @@ hipError_t hipLaunchKernel(const void* stub, dim3 grid, dim3 block, void** argum
   if (!kernel) return refuse("the kernel is unknown");
   if (lds) return refuse("dynamic LDS has no model");
   record(kernel->unit, stream);
+  if (skips_kernels) return hipSuccess;
   const std::string problem =
       run(*kernel, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, arguments);
   return problem.empty() ? hipSuccess : refuse(problem + ", in " + kernel->unit);

@@ -1,6 +1,7 @@
 """What the tests know about the simulated back ends."""
 
 import ctypes
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from genai_ops._backends import LIBRARIES
@@ -39,6 +40,18 @@ def take_launches(backend):
     take.restype = ctypes.c_char_p
     rows = map(str.split, take().decode().splitlines())
     return {Launch(unit, int(device), int(stream)) for unit, device, stream in rows}
+
+
+@contextmanager
+def only_recording(backend):
+    """Kernels are chosen, checked and listed, but not run. The list starts empty."""
+    skip = ctypes.CDLL(str(LIBRARIES[backend].path)).genai_ops_sim_skip_kernels
+    take_launches(backend)
+    skip(True)
+    try:
+        yield
+    finally:
+        skip(False)
 
 
 def units_run(backend):

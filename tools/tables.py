@@ -85,6 +85,7 @@ class CkTile:
     max_m: int = 2**63 - 1
     min_tiles: int = 0
     spills: int = 0
+    scalar_spills: int = 0
 
     def __post_init__(self) -> None:
         _require_choice("the family", self.family, tuple(CK_FAMILIES))
@@ -96,7 +97,7 @@ class CkTile:
         _require_choice(
             "any_k", self.any_k, (False,) if self.family == "preshuffled" else (True, False)
         )
-        _require_counts(self, 0, "max_m", "min_tiles", "spills")
+        _require_counts(self, 0, "max_m", "min_tiles", "spills", "scalar_spills")
         _require(self.waves[0] * self.waves[1] <= 4, "CK's blocks have at most 4 waves")
         for side, waves in zip(self.tile, self.waves, strict=False):
             _require(side <= 256, f"a side of {side} is over 256")
@@ -129,10 +130,11 @@ class LaunchShape:
     waves_per_eu: int
     kinds: list[str]
     spills: int = 0
+    scalar_spills: int = 0
 
     def __post_init__(self) -> None:
         _require_counts(self, 1, "elements", "stages", "waves_per_eu")
-        _require_counts(self, 0, "spills")
+        _require_counts(self, 0, "spills", "scalar_spills")
         _require_choice("waves", self.waves, (1, 2, 4, 8, 16))
         _require_choice("vector", self.vector, (1, 4, 8))
         _require(isinstance(self.kinds, list), f"kinds is {self.kinds!r}, but must be a list")

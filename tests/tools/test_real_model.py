@@ -27,6 +27,19 @@ class ReferenceLinear(torch.nn.Module):
         return reference.f8f8bf16_rowwise(xq, self.wq, x_scale, self.w_scale, self.bias)
 
 
+class Bf16Linear(torch.nn.Module):
+    """nn.Linear's own arithmetic: fp32 sums, rounded once. Without BF16 instructions, torch takes
+    eight times as long over it."""
+
+    def __init__(self, linear):
+        super().__init__()
+        assert linear.bias is None
+        self.weight = linear.weight.detach().float()
+
+    def forward(self, x):
+        return (x.float() @ self.weight.T).bfloat16()
+
+
 @pytest.fixture(scope="module")
 def smol():
     """The tokenizer, and the model in BF16, in FP8, and in FP8 on the reference ops."""
@@ -34,6 +47,10 @@ def smol():
     fp8, slow = genai_ops.quantize_model(copy.deepcopy(bf16)), copy.deepcopy(bf16)
     for name in fp8_layers(fp8):
         slow.set_submodule(name, ReferenceLinear(slow.get_submodule(name)))
+    for model in (bf16, fp8, slow):
+        for name, layer in list(model.named_modules()):
+            if type(layer) is torch.nn.Linear:
+                model.set_submodule(name, Bf16Linear(layer))
     return tokenizer, bf16, fp8, slow
 
 

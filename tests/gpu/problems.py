@@ -1,0 +1,63 @@
+"""A problem for each row of the tile tables."""
+
+import torch
+
+import genai_ops
+from genai_ops._backends import use_kernel
+from genai_ops._libraries import AMD_ARCHITECTURES
+from support import BF16, ceil_div, check_op, integers, powers_of_two, rowwise_operands, scales
+from tools.tables import ck_tiles
+
+ROWS = [(name, row) for name in AMD_ARCHITECTURES for row in ck_tiles(name)]
+
+
+def row_id(value):
+    return getattr(value, "name", value)
+
+
+def architecture_of(backend):
+    return backend.rpartition("-")[2]
+
+
+def check_instance(row, stored="guarded"):
+    """Two or more tiles each way, the last as ragged as the row allows, and 4 and 5 steps of K."""
+    tile_m, tile_n, tile_k = row.tile
+    n = 2 * tile_n if row.family == "preshuffled" else tile_n + 3 * row.store
+    for steps in (4, 5):
+        with use_kernel(row.name):
+            _check(row.family, tile_m + 5, n, steps * tile_k - 16 * row.any_k, stored)
+
+
+def _check(family, m, n, k, stored):
+    own, bias = genai_ops.default_fp8(), torch.randn(n)
+    x, w, x_scale, w_scale = rowwise_operands(m, n, k, own, own)
+    # More tiles than the simulator has compute units, and some rows that no group uses.
+    sizes = torch.tensor([m, 0, 1, m - 7])
+    stacked, experts = integers(2 * m, k, dtype=own), integers(4, n, k, dtype=own)
+
+    def check(op, *arguments):
+        check_op(op, *arguments, stored=[stored])
+
+    if family == "rowwise":
+        check("f8f8bf16_rowwise", x, w, x_scale, w_scale, bias)
+    elif family == "preshuffled":
+        check("f8f8f16_rowwise_preshuffle", x, genai_ops.ck_preshuffle(w), x_scale, w_scale, bias)
+    elif family == "weight_only":
+        check("bf16f8bf16_rowwise", x.to(BF16), w, w_scale, bias)
+    elif family == "bf16":
+        check("bf16bf16bf16", x.to(BF16), w.to(BF16), bias)
+    elif family == "int8":
+        check("i8i8bf16", *(torch.randint(-128, 128, t.shape).to(torch.int8) for t in (x, w)), 0.37)
+    elif family == "rowwise_grouped":
+        check("f8f8bf16_rowwise_grouped_stacked", stacked, experts, scales(2 * m), scales(4, n), sizes)
+    elif family == "bf16_grouped":
+        check("bf16bf16bf16_grouped_stacked", stacked.to(BF16), experts.to(BF16), sizes)
+    elif family == "f32_grouped":
+        blocks = powers_of_two(m, ceil_div(k, 64)), powers_of_two(ceil_div(n, 5), ceil_div(k, 64))
+        check("f8f8bf16_blockwise", x, w, *blocks, 1, 5, 64)
+    else:
+        assert family == "blockwise"
+        along, down = ceil_div(k, 128), ceil_div(n, 128)
+        check("f8f8bf16_groupwise", x, w, powers_of_two(along, m), powers_of_two(along, down))
+        blocks = powers_of_two(2 * m, along), powers_of_two(4, along, down)
+        check("f8f8bf16_groupwise_grouped", stacked, experts, *blocks, sizes)

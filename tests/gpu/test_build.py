@@ -1,0 +1,149 @@
+"""The tables, where CK comes from, what a change rebuilds, and the kernels' use of registers."""
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpu.problems import architecture_of
+from simulated import BUILD
+from support import ROOT
+from tools import kernels, sources
+from tools.tables import TableError, ck_tiles, launch_shapes
+
+PIN = sources.pins()["composable_kernel"]
+TILES, SHAPES = "ck_ops/tiles/gfx942.toml", "gpu_ops/quantize/shapes.toml"
+
+
+def test_every_row_is_linked_and_declares_its_spills(simulator):
+    architecture = architecture_of(simulator)
+    usages = kernels.linked_usage(BUILD, architecture)
+    assert list(kernels.problems(usages, architecture)) == []
+    instances = {row.name for row in ck_tiles(architecture)}
+    assert all(u.vector_registers > 16 and u.lds > 0 for u in usages if u.unit in instances)
+
+    first = next(usage for usage in usages if usage.unit in instances)
+    others = [usage for usage in usages if usage is not first]
+    assert list(kernels.problems(others, architecture)) == [f"{first.unit} is not in the library"]
+    for field in ("spills", "scalar_spills", "scratch", "lds"):
+        worse = dataclasses.replace(first, **{field: 10**6})
+        (problem,) = kernels.problems([*others, worse], architecture)
+        assert f"{first.unit} " in problem
+
+
+def test_the_submodule_is_at_the_pin():
+    listing = subprocess.check_output(["git", "ls-files", "-s", "third_party"], cwd=ROOT, text=True)
+    assert f"160000 {PIN['revision']} 0\tthird_party/composable_kernel" in listing
+    assert f"url = {PIN['url']}" in (ROOT / ".gitmodules").read_text()
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    root = tmp_path / "checkout"
+    ignored = shutil.ignore_patterns(".*", "build", "docs", "python", "tests", "composable_kernel")
+    return shutil.copytree(ROOT, root, ignore=ignored)
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new, 1))
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        (TILES, "max_m = 48", "max_n = 48", r"row 1 of \[\[rowwise\]\]: a key is 'max_n'"),
+        (TILES, "max_m = 48", "max_m = true", "max_m is True, but must be an integer"),
+        (TILES, "waves = [1, 1]\n", "", "waves is missing"),
+        (TILES, "[16, 16, 256]", "[16, 16]", r"tile is \[16, 16\], but must be 3 integers"),
+        (TILES, "[16, 16, 256]", "[24, 16, 256]", "cannot share a side of 24"),
+        (TILES, "intrawave-v1", "intrawave-v9", "pipeline is 'intrawave-v9'"),
+        (TILES, "intrawave-v1", "intrawave-v3", "needs a row that takes any problem"),
+        (TILES, "[[int8]]", "[[int4]]", "the family is 'int4'"),
+        (TILES, "[[f32_grouped]]", "[f32_grouped]", r"must start with \[\[f32_grouped\]\]"),
+        (TILES, "max_m = 48", "max_m = ", r"gfx942\.toml: Invalid value \(at line \d+"),
+        (TILES, "# CK", "#" * 2**20, "the file is over"),
+        (SHAPES, "elements = 2048", "elements = 1000", "the block loads 2048 at once"),
+        (SHAPES, "elements = 256\nstages = 4\nwaves = 4\nvector = 1", "elements = 2048\nstages = 4\nwaves = 4\nvector = 8", "repeats"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_table_names_its_row_and_cause(checkout, file, old, new, message):
+    edit(checkout / file, old, new)
+    with pytest.raises(TableError, match=message):
+        (ck_tiles if file == TILES else launch_shapes)("gfx942", checkout)
+
+
+def small_ck(folder):
+    (folder / "include/ck").mkdir(parents=True)
+    for name in ("ck.hpp", "config.h.in"):
+        (folder / "include/ck" / name).write_text(f"// {folder.name}\n")
+    return folder
+
+
+def test_where_ck_comes_from(checkout, tmp_path):
+    def origin(named=""):
+        source = sources.find("composable_kernel", str(named), checkout)
+        return source and source.origin
+
+    assert origin() is None
+    small_ck(sources.unpacked(PIN, checkout / ".toolchains"))
+    assert origin() == f"the package {PIN['package']}"
+    small_ck(checkout / "third_party/composable_kernel")
+    assert origin() == "the submodule"
+    assert origin(small_ck(tmp_path / "mine")) == f"the folder {tmp_path / 'mine'}"
+    with pytest.raises(TableError, match="is not a composable_kernel tree"):
+        origin(tmp_path)
+
+
+# It notes what it compiles, and makes empty files.
+CLANG = """#!/bin/sh
+case "$1" in -print*) echo true; exit;; esac
+while [ $# -gt 1 ]; do
+  case "$1" in
+    -o) : > "$2"; echo "$2" >> "$0.log";;
+    -dependency-file) echo "${3%.d}: $0" > "$3";;
+  esac
+  shift
+done
+"""
+
+
+def test_an_installed_rocm_is_used_and_a_changed_row_recompiles_one_instance(checkout, tmp_path):
+    tools, build, rocm = Path(sys.executable).parent, tmp_path / "build", tmp_path / "rocm"
+    clang, ck = rocm / "llvm/bin/clang++", small_ck(tmp_path / "mine")
+    for path, text in ((clang, CLANG), (rocm / "include/hip/hip_runtime.h", "")):
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    clang.chmod(0o755)
+    environment = os.environ | {"ROCM_PATH": str(rocm), "PATH": f"{tools}:{os.environ['PATH']}"}
+
+    def run(*command):
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    def compiled():
+        clang.with_suffix(".log").write_text("")
+        run("ninja", "-C", build, "build.ninja")
+        targets = re.findall(r"(?m)^units/\S+\.hsaco", run("ninja", "-C", build, "-t", "targets", "all").stdout)
+        assert run("ninja", "-C", build, *targets).returncode == 0
+        return {Path(line).stem for line in clang.with_suffix(".log").read_text().split()}
+
+    configure = ["cmake", "-S", checkout, "-B", build, "-GNinja", "-DGENAI_OPS_CK=ON"]
+    configure += ["-DGENAI_OPS_SIMULATOR=OFF", "-DGENAI_OPS_AMD_ARCHITECTURES=gfx942"]
+    assert "found no CK headers" in " ".join(run(*configure).stderr.split())
+    assert run(*configure, f"-DGENAI_OPS_CK_DIR={ck}").returncode == 0
+    record = json.loads((build / "build.json").read_text())["ck"]
+    assert (record["origin"], record["is_pinned"]) == (f"the folder {ck}", False)
+    assert record["compiler"] == f"the ROCm in {rocm}"
+
+    assert compiled() > {row.name for row in ck_tiles("gfx942")}
+    edit(checkout / TILES, "max_m = 48", "max_m = 32")
+    assert compiled() == set()
+    edit(checkout / TILES, "[16, 16, 256]", "[16, 16, 512]")
+    assert compiled() == {ck_tiles("gfx942", checkout)[0].name}

@@ -1,0 +1,92 @@
+"""The simulator catches faults. Each test rebuilds a part with one, and relinks the library."""
+
+import re
+import subprocess
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+import genai_ops
+from genai_ops._backends import LIBRARIES
+from genai_ops._libraries import SimulatedLibrary
+from gpu.problems import check_instance
+from simulated import BUILD
+from support import ROOT
+from tools.tables import ck_tiles
+
+LIBRARY = "ck_ops/libck_sim_gfx942.so"
+BARRIER = re.compile(r"^.*call void @llvm\.amdgcn\.s\.barrier\(\).*\n", re.M)
+
+
+def tile(family, index):
+    return [row for row in ck_tiles("gfx942") if row.family == family][index]
+
+
+def run_again(target, replacements):
+    """Runs the build's own command for `target`, with some of its text replaced."""
+    ninja = Path(sys.executable).with_name("ninja")
+    command = subprocess.check_output([ninja, "-t", "commands", "-s", target], cwd=BUILD, text=True)
+    command = re.sub(r" -MD -MT \S+ -MF \S+| -Wl,--dependency-file=\S+", "", command)
+    for old, new in replacements.items():
+        assert old in command
+        command = command.replace(old, str(new))
+    subprocess.run(command, shell=True, cwd=BUILD, check=True)
+
+
+@pytest.fixture
+def check_with(simulated_as, tmp_path, monkeypatch):
+    """Runs an instance's test with one object of the library replaced."""
+    simulated_as("gfx942")
+
+    def check(row, original, replacement):
+        library = tmp_path / f"lib{len(list(tmp_path.iterdir()))}.so"
+        run_again(LIBRARY, {original: replacement, f"-o {LIBRARY}": f"-o {library}"})
+        monkeypatch.setitem(LIBRARIES, "planted", SimulatedLibrary(library, "cpu"))
+        with genai_ops.use_backend("planted"):
+            check_instance(row, stored="contiguous")  # A guard page would end the whole run.
+
+    return check
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {
+            "vector(group.x_scale.data": "vector(group.w_scale.data",
+            ".w_scale = vector(group.w_scale.data": ".w_scale = vector(group.x_scale.data",
+        },
+        {"int32_t(group.w.row_bytes /": "int32_t((group.w.row_bytes - 16) /"},
+    ],
+    ids=["none", "swapped scales", "a wrong stride"],
+)
+def test_a_fault_in_the_arguments(check_with, tmp_path, changes):
+    text = (ROOT / "ck_ops/pieces.h").read_text()
+    for old, new in changes.items():
+        assert text.count(old) == 1
+        text = text.replace(old, new)
+    (tmp_path / "ck_ops").mkdir()
+    (tmp_path / "ck_ops/pieces.h").write_text(text)
+    original = "ck_ops/CMakeFiles/ck_host_gfx942.dir/backend.cpp.o"
+    run_again(original, {f"-I{ROOT}": f"-I{tmp_path} -I{ROOT}", original: tmp_path / "planted.o"})
+    with pytest.raises(AssertionError, match="not equal") if changes else nullcontext():
+        check_with(tile("rowwise", 0), original, tmp_path / "planted.o")
+
+
+@pytest.mark.parametrize(("family", "index"), [("rowwise", 1), ("rowwise_grouped", 0)])
+def test_a_missing_barrier(check_with, tmp_path, family, index):
+    row = tile(family, index)
+    stem = BUILD / "units/gfx942" / row.name
+    module, caught = stem.with_suffix(".ll").read_text(), []
+    for barrier in BARRIER.finditer(module):
+        planted = tmp_path / row.name
+        planted.with_suffix(".ll").write_text(module[: barrier.start()] + module[barrier.end() :])
+        run_again(f"units/gfx942/{row.name}.sim.o", {str(stem): planted})
+        try:
+            check_with(row, f"units/gfx942/{row.name}.sim.o", f"{planted}.sim.o")
+            caught.append(False)
+        except AssertionError:
+            caught.append(True)
+    print(caught)
