@@ -3,6 +3,7 @@ project(genai_ops LANGUAGES CXX)
 
 option(GENAI_OPS_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(GENAI_OPS_WERROR "Treat compiler warnings as errors" OFF)
+option(GENAI_OPS_PYTHON "Build the Python module" OFF)
 option(GENAI_OPS_SMOKE_TEST "Build the test program that needs no Python" OFF)
 set(GENAI_OPS_SIMDE "" CACHE PATH "SIMDe's include directory: emulate every instruction set")
 
@@ -28,7 +29,7 @@ target_compile_options(genai_ops_options INTERFACE
   -Wall -Wextra -ffp-contract=off $<$<BOOL:${GENAI_OPS_WERROR}>:-Werror>)
 
 add_subdirectory(cpu_ops)
-if(SKBUILD)
+if(GENAI_OPS_PYTHON)
   add_subdirectory(core)
 endif()
 include(cmake/gpu.cmake)

@@ -1,42 +1,49 @@
 # Every target does its own set-up. docs/development.md says what each one checks.
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+OWN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(shell find core cpu_ops -type f) CMakeLists.txt
-GPU := $(shell find ck_ops cmake gpu_ops gpu_sim tests/native tools -type f ! -name '*.pyc') \
+GPU := $(shell find ck_ops cmake cutlass_ops gpu_ops gpu_sim tests/native tools -type f ! -name '*.pyc') \
 	third_party/pins.toml $(wildcard .toolchains/installed third_party/*/include)
 MODULES := $(shell find python -name '*.py')
-CXX_FILES := $(shell find core cpu_ops ck_ops gpu_ops gpu_sim tests \
+CXX_FILES := $(shell find core cpu_ops ck_ops cutlass_ops gpu_ops gpu_sim tests \
 	-name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.hip')
 SITE = $(shell "$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 # With WERROR=ON, as in CI, a compiler warning fails the build.
 WERROR ?= OFF
-# With CK=ON, as in CI, so does a missing GPU toolchain. docs/amd.md has the other two.
+# With CK=ON and CUTLASS=ON, as in CI, so does a missing GPU toolchain. docs/amd.md and
+# docs/nvidia.md have the rest.
 CK ?= AUTO
 CK_DIR ?= $(GENAI_OPS_CK_DIR)
 AMD_ARCHITECTURES ?= gfx942,gfx950
-GPU_OPTIONS = -Ccmake.define.GENAI_OPS_CK=$(CK) -Ccmake.define.GENAI_OPS_CK_DIR="$(CK_DIR)" \
-	-Ccmake.define.GENAI_OPS_AMD_ARCHITECTURES=$(AMD_ARCHITECTURES) \
-	-Ccmake.define.GENAI_OPS_TEST_LIBRARIES=ON
+CUTLASS ?= AUTO
+CUTLASS_DIR ?= $(GENAI_OPS_CUTLASS_DIR)
+NVIDIA_ARCHITECTURES ?= sm_80,sm_89,sm_90a
+TEST_LIBRARIES ?= ON
+GPU_OPTIONS = $(foreach name,CK CK_DIR AMD_ARCHITECTURES CUTLASS CUTLASS_DIR NVIDIA_ARCHITECTURES \
+	TEST_LIBRARIES,-Ccmake.define.GENAI_OPS_$(name)="$($(name))")
 PIP_BUILD = "$(BIN)/pip" install --no-build-isolation --no-deps \
 	-Ccmake.define.GENAI_OPS_WERROR=$(WERROR)
 
 # $(call cmake_build,DIRECTORY,OPTIONS) builds the CPU back end alone.
 cmake_build = "$(BIN)/cmake" -S . -B $(1) -G Ninja --log-level=WARNING -DGENAI_OPS_WERROR=$(WERROR) \
-	-DGENAI_OPS_CK=OFF $(2) && "$(BIN)/cmake" --build $(1)
+	-DGENAI_OPS_CK=OFF -DGENAI_OPS_CUTLASS=OFF $(2) && "$(BIN)/cmake" --build $(1)
 WORKERS ?= -n auto --maxprocesses 8 --dist worksteal
 comma := ,
-NEEDED = $(if $(filter ON,$(CK)),--need sim-wave32 \
+NEEDED = $(if $(filter ON,$(CK)),--need sim-wave32 $(if $(filter ON,$(CUTLASS)),--need sim-sm90) \
 	$(patsubst %,--need ck-sim-%,$(subst $(comma), ,$(AMD_ARCHITECTURES))))
 EMULATE = -DGENAI_OPS_SIMDE="$(SITE)/cmeel.prefix/include"
 
-.PHONY: FORCE setup toolchains demo test test-slow test-amd kernels test-sanitize test-cross lint format clean
+.PHONY: FORCE setup toolchains demo test test-slow test-amd gpu-check kernels \
+	test-sanitize test-cross lint format clean
 
 setup: .venv/.installed
 
 toolchains: .venv/.requirements
-	"$(BIN)/python" -m tools.toolchains
+	"$(BIN)/python" -m tools.toolchains $(if $(filter OFF,$(CK)),--without ck) \
+		$(if $(filter OFF,$(CUTLASS)),--without cutlass)
 
 demo: setup
 	"$(BIN)/genai-ops" demo
@@ -47,9 +54,16 @@ test: setup build/emulated/cpu_ops/libcpu_ops.so
 test-slow: setup build/emulated/cpu_ops/libcpu_ops.so
 	"$(BIN)/pytest" -q -m slow $(NEEDED)
 
-# On a machine with an AMD GPU, ROCm and a torch for it.
-test-amd: setup build/emulated/cpu_ops/libcpu_ops.so
+# On a machine with an AMD GPU. TORCH_INDEX has a torch for ROCm, if .venv does not.
+test-amd: .venv/.requirements
+	$(if $(TORCH_INDEX),"$(BIN)/pip" install --force-reinstall --index-url "$(TORCH_INDEX)" torch)
+	$(MAKE) CK=ON CUTLASS=OFF toolchains
+	$(MAKE) CK=ON CUTLASS=OFF setup
 	"$(BIN)/pytest" -q --backend ck tests/contract tests/regression
+
+# On a machine with an NVIDIA GPU. It uses $(PYTHON)'s own packages, and no network.
+gpu-check:
+	PATH="$(OWN_PATH)" $(PYTHON) -m tools.gpu_check $(if $(RESULTS),--out "$(RESULTS)")
 
 kernels: setup
 	"$(BIN)/python" -m tools.kernels
@@ -57,7 +71,8 @@ kernels: setup
 # -S keeps the editable install from shadowing the instrumented one. Python itself leaks by design.
 test-sanitize: .venv/.requirements
 	$(PIP_BUILD) --quiet --upgrade --target build/sanitize/site . -Cbuild-dir=build/sanitize/package \
-		-Ccmake.define.GENAI_OPS_SANITIZE=ON -Ccmake.define.GENAI_OPS_CK=OFF -Cinstall.strip=false
+		-Ccmake.define.GENAI_OPS_SANITIZE=ON -Ccmake.define.GENAI_OPS_CK=OFF \
+		-Ccmake.define.GENAI_OPS_CUTLASS=OFF -Cinstall.strip=false
 	$(call cmake_build,build/sanitize/emulated,$(EMULATE) -DGENAI_OPS_SANITIZE=ON)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(CURDIR)/build/sanitize/site:$(SITE)" \
@@ -94,7 +109,7 @@ clean:
 
 # The editable install lists the Python modules, so a new one needs a new install.
 .venv/.installed: .venv/.requirements .venv/.options pyproject.toml $(NATIVE) $(GPU) $(MODULES)
-	@echo "Building genai_ops. The first build takes a minute, and about 8 more for each GPU architecture."
+	@echo "Building genai_ops. The first build takes a minute, and about 8 more for each of gfx942, gfx950 and sm_90a."
 	$(PIP_BUILD) --verbose --editable . -Cbuild-dir=build/package $(GPU_OPTIONS)
 	touch $@
 

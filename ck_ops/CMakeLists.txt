@@ -1,17 +1,15 @@
 # One library for each architecture: CK's FP8 type differs between them, and a device loads only its
 # own. The target `ck_ops` builds them all.
-string(JSON ck_path GET "${CK_SOURCE}" path)
-
 set(CK_ENABLE_ALL_DTYPES ON)
 set(CK_USE_XDL ON)
 set(CK_USE_GFX94 ON)
-configure_file(${ck_path}/include/ck/config.h.in include/ck/config.h)
+configure_file(${CK_PATH}/include/ck/config.h.in include/ck/config.h)
 
 add_custom_target(ck_ops)
 foreach(architecture IN LISTS GENAI_OPS_AMD_ARCHITECTURES)
   run_tool(instances generate ck ${architecture} ${PROJECT_BINARY_DIR}/generated/${architecture})
   list(POP_BACK instances table)
-  set(flags -isystem ${ck_path}/include -isystem ${CMAKE_CURRENT_BINARY_DIR}/include -ffp-contract=on)
+  set(flags -isystem ${CK_PATH}/include -isystem ${CMAKE_CURRENT_BINARY_DIR}/include -ffp-contract=on)
   if(NOT architecture STREQUAL gfx942)
     list(APPEND flags -DCK_USE_OCP_FP8=1)
   endif()

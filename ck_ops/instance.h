@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <span>
 
+#include "gpu_ops/gemm/finish.h"
+
 namespace genai_ops::ck_ops {
 
 // The tables of tiles/*.toml. docs/amd.md says which problems each takes.
@@ -32,16 +34,7 @@ struct Tile {
   constexpr int threads() const { return 64 * waves_m * waves_n; }
 };
 
-// Every instance writes 16 bits for each result, so that the result's type does not multiply the
-// tables. An fp32 result takes two launches.
-enum class Output : int32_t { bf16, f16, f32_low, f32_high };
-
-// y = ((sum * factor) * x_scale) * w_scale + bias
-struct Finish {
-  float factor;
-  bool x_scaled, w_scaled, biased;
-  Output output;
-};
+using gpu::Finish;
 
 // A GEMM as CK takes it: aligned, with K a multiple of 16 bytes, and with offsets that fit 31 bits.
 // Scales and bias are adjacent fp32. An absent one still points at as many readable bytes.

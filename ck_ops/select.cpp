@@ -1,7 +1,8 @@
 #include "ck_ops/select.h"
 
-#include <cstring>
 #include <stdexcept>
+
+#include "gpu_ops/gemm/rows.h"
 
 namespace genai_ops::ck_ops {
 namespace {
@@ -20,14 +21,9 @@ bool can_run(const Instance& instance, const Outline& p) {
 
 const Instance* best_of(std::span<const Instance> instances, Family family, const Outline& p,
                         const char* choice) {
-  const Instance* best = nullptr;
-  for (const Instance& row : instances) {
-    if (row.family != family || !can_run(row, p)) continue;
-    if (!std::strcmp(row.name, choice)) return &row;
-    const int64_t tiles = ceil_div(p.m, row.tile.m) * ceil_div(p.n, row.tile.n) * p.groups;
-    if (tiles >= row.min_tiles && !(best && p.m <= best->max_m)) best = &row;
-  }
-  return best;
+  return gpu::best_row(instances, p, choice, [&](const Instance& row) {
+    return row.family == family && can_run(row, p);
+  });
 }
 
 }  // namespace
@@ -48,11 +44,10 @@ Selection select(std::span<const Instance> instances, Dtype own_fp8, const Outli
   const bool own = can_be_own(p.x_dtype) && can_be_own(p.w_dtype);
 
   if (p.blocks.depth) {
-    const bool whole_blocks = p.blocks.depth % kGroupwiseSide == 0 &&
-                              (p.blocks.w_rows % kGroupwiseSide == 0 || p.blocks.w_rows >= p.n);
-    if (!own || !whole_blocks || vast)
+    if (!own || !gpu::has_whole_blocks(p) || vast) {
       return in(Family::f32_grouped, {Dtype::f32, Dtype::f32, {}, false});
-    return in(Family::blockwise, {own_fp8, own_fp8, {1, kGroupwiseSide, kGroupwiseSide}, false});
+    }
+    return in(Family::blockwise, {own_fp8, own_fp8, gpu::kGroupwiseBlocks, false});
   }
   if (p.x_dtype == Dtype::i8) return in(Family::int8, {Dtype::i8, Dtype::i8, {}, false});
   if (p.x_dtype == Dtype::bf16 && can_be_own(p.w_dtype)) {

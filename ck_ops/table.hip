@@ -1,6 +1,7 @@
 #include "ck_ops/table.h"
 
 #include "ck_ops/ck_compat.h"
+#include "gpu_ops/batch.h"
 #include "gpu_ops/wave.h"
 
 namespace genai_ops::ck_ops {
@@ -40,13 +41,10 @@ GENAI_KERNEL(kWave, 1) void split_kernel(Cutter cutter, TableEntry* table, int32
   }
 }
 
-// As many as a kernel's arguments have room for.
-struct Batch {
-  Piece pieces[48];
-};
+using Batch = gpu::Batch<Piece>;
 
 GENAI_KERNEL(kWave, 1) void list_kernel(Batch batch, TableEntry* table) {
-  if (threadIdx.x == 0) table[blockIdx.x] = compat::table_entry(batch.pieces[blockIdx.x]);
+  if (threadIdx.x == 0) table[blockIdx.x] = compat::table_entry(batch.items[blockIdx.x]);
 }
 
 TableEntry* allocate(const gpu::Queue& queue, int64_t size) {
@@ -66,12 +64,9 @@ Table build_table(const gpu::Queue& queue, const Cutter& cutter) {
 
 Table build_table(const gpu::Queue& queue, std::span<const Piece> pieces) {
   TableEntry* const table = allocate(queue, pieces.size());
-  Batch batch{};
-  for (size_t first = 0; first < pieces.size(); first += std::size(batch.pieces)) {
-    const int64_t count = std::min(std::size(batch.pieces), pieces.size() - first);
-    std::copy_n(pieces.begin() + first, count, batch.pieces);
+  gpu::in_batches(pieces, [&](const Batch& batch, int64_t first, int64_t count) {
     gpu::launch(queue, list_kernel, {count}, kWave, batch, table + first);
-  }
+  });
   return {table, int32_t(pieces.size())};
 }
 

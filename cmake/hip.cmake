@@ -13,12 +13,12 @@ if(EXISTS ${rocm}/llvm/bin/clang++ AND EXISTS ${rocm}/include/hip/hip_runtime.h)
   set(HIP_INCLUDE ${rocm}/include)
   set(HIP_ORIGIN "the ROCm in ${rocm}")
   set(hip_flags --rocm-path=${rocm})
-elseif(EXISTS ${toolchains}/installed)
+elseif(EXISTS ${toolchains}/rocm/installed)
   find_program(HIP_CLANG clang++-22 REQUIRED)
   run_tool(headers sources hip)
   string(JSON headers GET "${headers}" path)
   set(HIP_INCLUDE ${headers}/include)
-  set(HIP_ORIGIN "make toolchains")
+  set(HIP_ORIGIN "the Clang of `make toolchains`")
   # Clang cannot tell these headers' version, and no longer defines a macro that they use.
   set(hip_flags --rocm-path=${headers} --hip-version=6.2.41134
     --rocm-device-lib-path=${toolchains}/rocm/lib/amdgcn/bitcode

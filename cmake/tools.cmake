@@ -13,5 +13,5 @@ function(run_tool result script)
 endfunction()
 
 file(GLOB read_while_configuring CONFIGURE_DEPENDS
-  tools/*.py third_party/pins.toml ck_ops/tiles/*.toml gpu_ops/quantize/shapes.toml)
+  tools/*.py third_party/pins.toml *_ops/*/*.toml)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${read_while_configuring})

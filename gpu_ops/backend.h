@@ -12,9 +12,10 @@ const char* entry(const Launch* launch, const Problem* problem) {
   return error_of([&] { kSolve(Queue(*launch), *problem); });
 }
 
-// `gemm_kernels` each have a name.
+// `gemm_kernels` each have a name. `other_kernel` is one more.
 template <auto kGemm, class Kernels>
-const char* open(int32_t abi, Backend* backend, const Kernels& gemm_kernels) {
+const char* open(int32_t abi, Backend* backend, const Kernels& gemm_kernels,
+                 const char* other_kernel = "") {
   return error_of([&] {
     require_abi(abi);
     require_a_device();
@@ -22,7 +23,7 @@ const char* open(int32_t abi, Backend* backend, const Kernels& gemm_kernels) {
       std::string names;
       for (const auto& kernel : gemm_kernels) names += kernel.name + std::string(" ");
       for (const auto& kernel : candidates()) names += kernel.name + std::string(" ");
-      return names;
+      return names + other_kernel;
     }();
     *backend = {.target = nullptr,
                 .target_name = kArchitecture,

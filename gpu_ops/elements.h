@@ -67,6 +67,10 @@ GENAI_DEVICE float read_float(const uint8_t* array, Dtype dtype, int64_t index) 
       dtype, dtype == Dtype::f32 ? read<uint32_t>(array, index) : read<uint16_t>(array, index));
 }
 
+GENAI_DEVICE void write_bits(uint8_t* array, Dtype dtype, int64_t index, uint32_t bits) {
+  dtype == Dtype::f32 ? write(array, index, bits) : write(array, index, uint16_t(bits));
+}
+
 // Any FP8 format, exactly.
 GENAI_DEVICE float fp8_value(const Fp8Format& format, uint32_t code) {
   const uint32_t magnitude = code & 0x7F;

@@ -2,6 +2,10 @@
 function(gpu_ops_sources kernels host shapes)
   run_tool(generated generate shapes ${shapes} ${PROJECT_BINARY_DIR}/generated/${shapes})
   list(POP_BACK generated table)
+  if(shapes STREQUAL wave32)
+    list(APPEND generated gpu_ops/gemm/portable.cu)
+  endif()
   set(${kernels} ${generated} gpu_ops/queue.cu gpu_ops/gemm/copies.cu PARENT_SCOPE)
-  set(${host} ${table} gpu_ops/quantize/ops.cpp gpu_ops/gemm/staging.cpp PARENT_SCOPE)
+  set(${host} ${table} gpu_ops/quantize/ops.cpp gpu_ops/gemm/parts.cpp
+    gpu_ops/gemm/staging.cpp PARENT_SCOPE)
 endfunction()

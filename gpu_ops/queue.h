@@ -19,6 +19,7 @@ class Queue {
   ~Queue();
   Queue(const Queue&) = delete;
 
+  int32_t device() const { return launch_.device; }
   void* stream() const { return launch_.stream; }
   int32_t* clamp_flag() const { return launch_.clamp_flag; }
   const char* choice() const { return launch_.choice; }

@@ -15,12 +15,16 @@ function(add_simulator name architecture)
     ${folder}/intrinsics.cpp ${folder}/machine.cpp ${folder}/mfma.cpp ${folder}/runtime.cpp)
   foreach(stem IN LISTS sim_UNITS)
     cmake_path(GET stem FILENAME unit)
+    target_sources(${name} PRIVATE ${stem}.sim.o)
+    get_source_file_property(has_its_command ${stem}.sim.o GENERATED)
+    if(has_its_command)
+      continue()
+    endif()
     # The IR is optimised already, and must not be again: lanes share LDS behind the host's back.
     add_custom_command(OUTPUT ${stem}.sim.o DEPENDS ${stem}.ll ${retarget_scripts} VERBATIM
       COMMENT "Retargeting ${unit} for ${architecture}" WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
       COMMAND ${Python_EXECUTABLE} -B -m gpu_sim.retarget ${stem}.ll ${stem}.sim.ll
       COMMAND ${HIP_CLANG} -O0 -fPIC -Wno-override-module -c ${stem}.sim.ll -o ${stem}.sim.o)
-    target_sources(${name} PRIVATE ${stem}.sim.o)
   endforeach()
   target_macros(macros ${architecture})
   target_compile_definitions(${name} PRIVATE ${macros} __HIP_PLATFORM_AMD__)

@@ -61,6 +61,13 @@ extern "C" {
 
 void sim_add_kernel(const Kernel* kernel) { kernels_by_name()[kernel->name] = kernel; }
 
+// For a launch that is carried out elsewhere. Returns whether it should be.
+bool sim_record_launch(const char* unit, void* stream) {
+  const std::lock_guard lock(one_launch);
+  record(unit, static_cast<hipStream_t>(stream));
+  return !skips_kernels;
+}
+
 // What has run since the last call: a line of "unit device stream" for each that differs.
 __attribute__((visibility("default"))) const char* genai_ops_sim_take_launches() {
   thread_local std::string lines;

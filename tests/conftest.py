@@ -12,7 +12,7 @@ import genai_ops
 from genai_ops import _core
 from genai_ops._backends import LIBRARIES, Library
 from genai_ops._libraries import SimulatedLibrary
-from simulated import BUILD, SIMULATORS, WAVE32, WITHOUT_GEMM, WRITTEN_FOR_E4M3FN
+from simulated import BUILD, HOPPER, SIMULATORS, WAVE32, WITHOUT_GEMM, WRITTEN_FOR_E4M3FN
 from support import E4M3, ROOT, VARIANTS
 
 settings.register_profile(
@@ -33,7 +33,19 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    sanitized = config.getoption("sanitized")
+    sanitized, chosen = config.getoption("sanitized"), config.getoption("backend") or []
+    if not chosen or any(name.startswith("cpu-") for name in chosen):
+        add_instruction_sets(sanitized)
+    for name in () if sanitized else (WAVE32, HOPPER):
+        path = BUILD / f"tests/native/lib{name.replace('-', '_')}.so"
+        LIBRARIES[name] = SimulatedLibrary(path, "cpu")
+    for name in config.getoption("need") + chosen:
+        loaded = LIBRARIES[name].loaded if name in LIBRARIES else f"choose from {list(LIBRARIES)}"
+        if isinstance(loaded, str):
+            raise pytest.UsageError(f"the {name} back end is unavailable: {loaded}")
+
+
+def add_instruction_sets(sanitized):
     native = LIBRARIES["cpu"].path
     emulated = ROOT / "build" / ("sanitize" if sanitized else "") / "emulated/cpu_ops/libcpu_ops.so"
     if not emulated.exists():
@@ -48,12 +60,6 @@ def pytest_configure(config):
             name, library = f"{name}-emulated", Library(emulated, "cpu", variant)
         assert library.loaded.variant == variant
         LIBRARIES[name] = library
-    if not sanitized:
-        LIBRARIES[WAVE32] = SimulatedLibrary(BUILD / "tests/native/libsim_wave32.so", "cpu")
-    for name in config.getoption("need") + (config.getoption("backend") or []):
-        loaded = LIBRARIES[name].loaded if name in LIBRARIES else f"choose from {list(LIBRARIES)}"
-        if isinstance(loaded, str):
-            raise pytest.UsageError(f"the {name} back end is unavailable: {loaded}")
 
 
 def usable_backends(config):
@@ -61,7 +67,9 @@ def usable_backends(config):
 
 
 def tested_backends(config):
-    return [name for name in usable_backends(config) if name != "cpu"]
+    return [
+        name for name in usable_backends(config) if name != "cpu" or config.getoption("backend")
+    ]
 
 
 def pytest_generate_tests(metafunc):
@@ -73,8 +81,8 @@ def pytest_generate_tests(metafunc):
     names = tested_backends(metafunc.config)
     if metafunc.definition.get_closest_marker("best_cpu_only"):
         names = [name for name in usable_backends(metafunc.config) if not name.startswith("cpu-")]
-    if metafunc.definition.path.name not in WITHOUT_GEMM:
-        names = [name for name in names if name != WAVE32]
+    if metafunc.definition.path.name in WITHOUT_GEMM:
+        names = [name for name in names if name != HOPPER]
     if metafunc.definition.get_closest_marker("host_memory"):
         names = [name for name in names if LIBRARIES[name].device_type == "cpu"]
     metafunc.parametrize("backend", names, indirect=True)

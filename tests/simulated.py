@@ -10,7 +10,9 @@ from support import ROOT
 BUILD = ROOT / "build/package"
 SIMULATORS = ("ck-sim-gfx942", "ck-sim-gfx950")
 WAVE32 = "sim-wave32"
-"""gpu_ops/ alone, at NVIDIA's wave width."""
+"""gpu_ops/ alone, at NVIDIA's wave width: what a GPU without Hopper's instructions runs."""
+HOPPER = "sim-sm90"
+"""The same under cutlass_ops/, whose kernels tests/native/walk.h stands in for."""
 WITHOUT_GEMM = ("test_quantize.py", "test_quantize_blocks.py", "test_activation.py")
 
 # These tests spell out e4m3fn's values, so gfx942 is asked for that format, and not its own.

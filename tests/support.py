@@ -98,7 +98,9 @@ def assert_within_rounding(y, x, w, x_scale=None, w_scale=None, bias=None):
     """Allows one rounding of the result, and one fp32 rounding for each addition and scale."""
     exact = scaled_product(x, w, x_scale, w_scale, bias)
     absolute = [None if t is None else t.float().abs() for t in (x, w, x_scale, w_scale, bias)]
-    summing = (x.shape[-1] + 6) * 2.0**-24 * scaled_product(*absolute)
+    # Hopper's FP8 tensor cores cut each product to 13 bits below the largest that they are adding.
+    unit = 2.0**-13 if y.is_cuda and torch.version.cuda and x.dtype in FP8 else 2.0**-24
+    summing = (x.shape[-1] + 6) * unit * scaled_product(*absolute)
     info = torch.finfo(y.dtype)
     rounding = info.eps / 2 * (exact.abs() + summing).clamp(min=info.smallest_normal)
     assert y.shape == exact.shape

@@ -5,9 +5,15 @@ A file whose text is unchanged is left alone, so a changed row recompiles only i
 
 import argparse
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-from tools.tables import CK_FAMILIES, CkTile, LaunchShape, TableError, ck_tiles, launch_shapes
+from tools import tables
+from tools.rows import TableError
+from tools.tables import CK_FAMILIES, CkTile, CutlassTile, LaunchShape
+
+Tile = TypeVar("Tile", CkTile, CutlassTile)
 
 
 def _unit(header: str, namespace: str, body: str) -> str:
@@ -19,6 +25,20 @@ def _ck_tile(row: CkTile) -> str:
     return f"Tile{{{numbers}, Pipeline::{row.pipeline.replace('-', '_')}, {int(row.any_k)}}}"
 
 
+def _instances(library: str, rows: Sequence[Tile], tile_of: Callable[[Tile], str]) -> str:
+    lines = [f"void {row.name}(const Work&);" for row in rows]
+    lines.append("std::span<const Instance> instances() {")
+    if rows:
+        lines.append("static constexpr Instance kAll[] = {")
+        lines += [
+            f'{{"{row.name}", Family::{row.family}, {tile_of(row)}, {row.max_m}, {row.min_tiles}, '
+            f"{row.name}}},"
+            for row in rows
+        ]
+    lines.append("};\nreturn kAll;\n}" if rows else "return {};\n}")
+    return _unit(f"{library}/instance.h", library, "\n".join(lines))
+
+
 def ck_sources(rows: list[CkTile]) -> dict[str, str]:
     sources = {
         f"{row.name}.hip": _unit(
@@ -28,15 +48,36 @@ def ck_sources(rows: list[CkTile]) -> dict[str, str]:
         )
         for row in rows
     }
-    lines = [f"void {row.name}(const Work&);" for row in rows]
-    lines.append("std::span<const Instance> instances() {\nstatic constexpr Instance kAll[] = {")
-    lines += [
-        f'{{"{row.name}", Family::{row.family}, {_ck_tile(row)}, {row.max_m}, {row.min_tiles}, '
-        f"{row.name}}},"
+    return sources | {"instances.cpp": _instances("ck_ops", rows, _ck_tile)}
+
+
+def _cutlass_tile(row: CutlassTile) -> str:
+    numbers = ", ".join(map(str, (*row.tile, *row.cluster)))
+    return f"Tile{{{numbers}, Schedule::{row.schedule}, {int(row.swap)}, {int(row.fast_accum)}}}"
+
+
+def _cutlass_launcher(row: CutlassTile) -> str:
+    choices = f"Choices<Family::{row.family}, {_cutlass_tile(row)}>"
+    return f'void {row.name}(const Work& work) {{ launch<{choices}>("{row.name}", work); }}'
+
+
+def cutlass_sources(rows: list[CutlassTile]) -> dict[str, str]:
+    sources = {
+        f"{row.name}.cu": _unit(
+            "cutlass_ops/families/launch.h", "cutlass_ops", _cutlass_launcher(row)
+        )
         for row in rows
-    ]
-    lines.append("};\nreturn kAll;\n}")
-    return sources | {"instances.cpp": _unit("ck_ops/instance.h", "ck_ops", "\n".join(lines))}
+    }
+    return sources | {"instances.cpp": _instances("cutlass_ops", rows, _cutlass_tile)}
+
+
+def walked_sources(rows: list[CutlassTile]) -> dict[str, str]:
+    """Every instance with the tests' stand-in for its launch. No kernel is compiled."""
+    launchers = "\n".join(map(_cutlass_launcher, rows))
+    return {
+        "walked.cu": _unit("tests/native/walk.h", "cutlass_ops", launchers),
+        "instances.cpp": _instances("cutlass_ops", rows, _cutlass_tile),
+    }
 
 
 def shape_sources(rows: list[LaunchShape]) -> dict[str, str]:
@@ -71,17 +112,24 @@ def write(folder: Path, sources: dict[str, str]) -> None:
             draft.replace(path)
 
 
+SOURCES: dict[str, Callable[[str], dict[str, str]]] = {
+    "ck": lambda architecture: ck_sources(tables.ck_tiles(architecture)),
+    "cutlass": lambda architecture: cutlass_sources(
+        tables.cutlass_tiles() if architecture == "sm_90a" else []
+    ),
+    "walked": lambda _: walked_sources(tables.cutlass_tiles()),
+    "shapes": lambda architecture: shape_sources(tables.launch_shapes(architecture)),
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["ck", "shapes"])
+    parser.add_argument("table", choices=SOURCES)
     parser.add_argument("architecture")
     parser.add_argument("folder", type=Path)
     options = parser.parse_args()
     try:
-        if options.table == "ck":
-            sources = ck_sources(ck_tiles(options.architecture))
-        else:
-            sources = shape_sources(launch_shapes(options.architecture))
+        sources = SOURCES[options.table](options.architecture)
     except TableError as error:
         sys.exit(str(error))
     write(options.folder, sources)

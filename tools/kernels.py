@@ -1,92 +1,38 @@
-"""Lists each AMD kernel's registers, spills and LDS, and fails on a spill that no table declares."""
+"""Lists what each GPU kernel takes, and fails on a spill that no table declares."""
 
 import argparse
-import os
-import re
-import shutil
-import subprocess
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
-from tools.tables import ROOT, CkTile, LaunchShape, TableError, ck_tiles, launch_shapes
-
-LDS_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10}
-
-
-@dataclass(frozen=True)
-class Usage:
-    """The most that any of a unit's kernels takes."""
-
-    unit: str
-    kernels: int
-    vector_registers: int
-    scalar_registers: int
-    spills: int
-    scalar_spills: int
-    """These go to lanes of vector registers, and not to memory."""
-    scratch: int
-    lds: int
+from tools import amd_kernels, nvidia_kernels
+from tools.rows import ROOT
 
 
-def read_usage(code_object: Path) -> Usage:
-    rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm")) / "llvm/bin"
-    readelf = shutil.which("llvm-readelf", path=rocm) or "llvm-readelf-22"
-    notes = subprocess.check_output([readelf, "--notes", code_object], text=True)
-    kernels = len(re.findall(r"\.symbol:", notes))
-
-    def most(key: str) -> int:
-        values = re.findall(rf"\.{key}: +(\d+)", notes)
-        if len(values) != kernels:
-            raise TableError(f"{code_object}: not every kernel has a {key}")
-        return max(map(int, values), default=0)
-
-    keys = ["vgpr_count", "sgpr_count", "vgpr_spill_count", "sgpr_spill_count"]
-    keys += ["private_segment_fixed_size", "group_segment_fixed_size"]
-    return Usage(code_object.stem, kernels, *map(most, keys))
-
-
-def linked_usage(build: Path, architecture: str) -> list[Usage]:
-    """Of the code objects that the library really holds; the folder may have older ones too."""
-    library = (build / f"ck_ops/libck_ops_{architecture}.so").read_bytes()
-    paths = sorted((build / "units" / architecture).glob("*.hsaco"))
-    return [read_usage(path) for path in paths if path.read_bytes() in library]
-
-
-def problems(usages: list[Usage], architecture: str) -> Iterator[str]:
-    tables: list[CkTile | LaunchShape] = [*ck_tiles(architecture), *launch_shapes(architecture)]
-    rows = {row.name: row for row in tables}
-    for name in rows.keys() - {usage.unit for usage in usages if usage.kernels}:
-        yield f"{name} is not in the library"
-    for usage in usages:
-        row = rows.get(usage.unit)
-        # Kernels that have no row only copy or list things, and may spill scalars.
-        vector, scalar = (row.spills, row.scalar_spills) if row else (0, usage.scalar_spills)
-        if usage.spills > vector:
-            yield f"{usage.unit} has spills = {usage.spills}, but declares {vector}"
-        if usage.scalar_spills > scalar:
-            yield f"{usage.unit} has scalar_spills = {usage.scalar_spills}, but declares {scalar}"
-        if usage.scratch and not vector:
-            yield f"{usage.unit} takes {usage.scratch} bytes of scratch, but declares no spills"
-        if usage.lds > LDS_BYTES[architecture]:
-            yield f"{usage.unit} takes {usage.lds} bytes of LDS, more than there are"
+def _print(title: str, usages: Sequence[amd_kernels.Usage | nvidia_kernels.Usage]) -> None:
+    rows = [asdict(usage) for usage in usages]
+    for row in [{key: key for key in rows[0]} | {"unit": title}, *rows]:
+        print(f"{row.pop('unit'):<66}", *(f"{value:>{len(key)}}" for key, value in row.items()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, nargs="?", default=ROOT / "build/package")
     build = parser.parse_args().build
-    built = [name for name in LDS_BYTES if (build / f"ck_ops/libck_ops_{name}.so").exists()]
-    found = [] if built else [f"{build} has no CK library; run `make toolchains setup`"]
-    for architecture in built:
-        usages = linked_usage(build, architecture)
-        print(f"{architecture:<66} kernels  VGPRs  SGPRs spills scalar scratch    LDS")
-        for usage in usages:
-            unit, *numbers = vars(usage).values()
-            print(f"  {unit:<65}", *(f"{number:>6}" for number in numbers))
-        found += [f"{architecture}: {problem}" for problem in problems(usages, architecture)]
-    sys.exit("\n".join(found) or None)
+    found: dict[str, list[str]] = {}
+    for name in amd_kernels.LDS_BYTES:
+        if (build / f"ck_ops/libck_ops_{name}.so").exists():
+            _print(name, amd := amd_kernels.linked_usage(build, name))
+            found[name] = list(amd_kernels.problems(amd, name))
+    if (build / nvidia_kernels.LIBRARY).exists():
+        _print("NVIDIA", nvidia := nvidia_kernels.linked_usage(build))
+        found["NVIDIA"] = list(nvidia_kernels.problems(nvidia))
+    if not found:
+        sys.exit(f"{build} has no GPU library; run `make toolchains setup`")
+    sys.exit(
+        "\n".join(f"{name}: {line}" for name, lines in found.items() for line in lines) or None
+    )
 
 
 if __name__ == "__main__":

@@ -9,11 +9,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from tools.tables import ROOT, TableError, read_toml
+from tools.rows import ROOT, TableError, read_toml
 
 TOOLCHAINS = ROOT / ".toolchains"
 # A file that tells each library's tree from any other folder.
-LANDMARKS = {"composable_kernel": "include/ck/ck.hpp"}
+LANDMARKS = {"composable_kernel": "include/ck/ck.hpp", "cutlass": "include/cutlass/cutlass.h"}
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,18 @@
-"""Reads and checks the tables of tiles and launch shapes."""
+"""The tables of tiles and launch shapes."""
 
-import sys
-from collections.abc import Callable, Iterable
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-ROOT = Path(__file__).resolve().parent.parent
-LARGEST_FILE = 1 << 20
-Row = TypeVar("Row", "CkTile", "LaunchShape")
+from tools.rows import (
+    ROOT,
+    read_rows,
+    read_toml,
+    require,
+    require_a_row,
+    require_choice,
+    require_counts,
+    require_sizes,
+)
 
 # The header in ck_ops/families/ that has each family's launcher, under the family's name.
 CK_FAMILIES = {
@@ -28,49 +27,16 @@ CK_FAMILIES = {
     "blockwise": "blockwise",
 }
 CK_PIPELINES = ("interwave-v1", "intrawave-v1", "intrawave-v3")
-
-
-class TableError(Exception):
-    """Says which file and row is wrong, and why."""
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise TableError(f"{path}: the file is over {LARGEST_FILE} bytes")
-        return tomllib.loads(path.read_bytes().decode("utf-8-sig"))
-    except (OSError, UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise TableError(f"{path}: {error}") from None
-
-
-def _require(holds: bool, problem: str) -> None:
-    if not holds:
-        raise ValueError(problem)
-
-
-def _require_counts(row: object, least: int, *keys: str) -> None:
-    for key in keys:
-        value = getattr(row, key)
-        _require(
-            type(value) is int and least <= value < 2**63,
-            f"{key} is {value!r}, but must be an integer of {least} or more",
-        )
-
-
-def _require_sizes(key: str, value: object, count: int) -> None:
-    _require(
-        isinstance(value, list)
-        and len(value) == count
-        and all(type(size) is int and 0 < size <= 4096 for size in value),
-        f"{key} is {value!r}, but must be {count} integers from 1 to 4096",
-    )
-
-
-def _require_choice(key: str, value: object, choices: tuple[object, ...]) -> None:
-    _require(
-        any(type(value) is type(choice) and value == choice for choice in choices),
-        f"{key} is {value!r}, but must be one of {choices}",
-    )
+CUTLASS_FAMILIES = (
+    "rowwise",
+    "rowwise_grouped",
+    "blockwise",
+    "blockwise_grouped",
+    "weight_only",
+    "bf16",
+    "bf16_grouped",
+    "int8",
+)
 
 
 @dataclass(frozen=True)
@@ -88,20 +54,20 @@ class CkTile:
     scalar_spills: int = 0
 
     def __post_init__(self) -> None:
-        _require_choice("the family", self.family, tuple(CK_FAMILIES))
-        _require_sizes("tile", self.tile, 3)
-        _require_sizes("waves", self.waves, 2)
-        _require_choice("pipeline", self.pipeline, CK_PIPELINES)
-        _require_choice("mfma", self.mfma, (16,) if self.family == "preshuffled" else (16, 32))
-        _require_choice("store", self.store, (1, 2, 4, 8))
-        _require_choice(
+        require_choice("the family", self.family, tuple(CK_FAMILIES))
+        require_sizes("tile", self.tile, 3)
+        require_sizes("waves", self.waves, 2)
+        require_choice("pipeline", self.pipeline, CK_PIPELINES)
+        require_choice("mfma", self.mfma, (16,) if self.family == "preshuffled" else (16, 32))
+        require_choice("store", self.store, (1, 2, 4, 8))
+        require_choice(
             "any_k", self.any_k, (False,) if self.family == "preshuffled" else (True, False)
         )
-        _require_counts(self, 0, "max_m", "min_tiles", "spills", "scalar_spills")
-        _require(self.waves[0] * self.waves[1] <= 4, "CK's blocks have at most 4 waves")
+        require_counts(self, 0, "max_m", "min_tiles", "spills", "scalar_spills")
+        require(self.waves[0] * self.waves[1] <= 4, "CK's blocks have at most 4 waves")
         for side, waves in zip(self.tile, self.waves, strict=False):
-            _require(side <= 256, f"a side of {side} is over 256")
-            _require(
+            require(side <= 256, f"a side of {side} is over 256")
+            require(
                 side % (waves * self.mfma) == 0,
                 f"{waves} waves with mfma = {self.mfma} cannot share a side of {side}",
             )
@@ -121,6 +87,49 @@ class CkTile:
 
 
 @dataclass(frozen=True)
+class CutlassTile:
+    family: str
+    tile: list[int]
+    schedule: str
+    cluster: list[int] = field(default_factory=lambda: [1, 1])
+    swap: bool = False
+    fast_accum: bool = False
+    max_m: int = 2**63 - 1
+    min_tiles: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice("the family", self.family, CUTLASS_FAMILIES)
+        require_sizes("tile", self.tile, 3)
+        require_sizes("cluster", self.cluster, 2)
+        require_choice("schedule", self.schedule, ("pingpong", "cooperative"))
+        require_choice(
+            "swap", self.swap, (True,) if self.family == "weight_only" else (True, False)
+        )
+        can_be_fast = self.family.startswith("rowwise")
+        require_choice("fast_accum", self.fast_accum, (True, False) if can_be_fast else (False,))
+        require_counts(self, 0, "max_m", "min_tiles")
+        require(self.cluster[0] * self.cluster[1] in (1, 2, 4), "a cluster has 1, 2 or 4 blocks")
+        m, n, k = self.tile
+        a, b = (n, m) if self.swap else (m, n)
+        rows = 128 if self.schedule == "cooperative" else 64
+        require(
+            a % rows == 0, f"{'N' if self.swap else 'M'} is {a}, but must be a multiple of {rows}"
+        )
+        require(b % 8 == 0, f"{'M' if self.swap else 'N'} is {b}, but must be a multiple of 8")
+        require(max(m, n) <= 256, f"a side of {max(m, n)} is over 256")
+        if self.family.startswith("blockwise"):
+            require(n % 128 == 0, f"N is {n}, but must be whole blocks of 128")
+        if self.family.startswith(("blockwise", "rowwise")) and not self.fast_accum:
+            require(k == 128, f"K is {k}, but FP8 sums leave the tensor cores every 128")
+
+    @property
+    def name(self) -> str:
+        tile, cluster = ("x".join(map(str, sizes)) for sizes in (self.tile, self.cluster))
+        name = f"{self.family}_{tile}_{cluster}_{self.schedule}"
+        return name + "_swapped" * self.swap + "_fast" * self.fast_accum
+
+
+@dataclass(frozen=True)
 class LaunchShape:
     wave: int
     elements: int
@@ -133,15 +142,15 @@ class LaunchShape:
     scalar_spills: int = 0
 
     def __post_init__(self) -> None:
-        _require_counts(self, 1, "elements", "stages", "waves_per_eu")
-        _require_counts(self, 0, "spills", "scalar_spills")
-        _require_choice("waves", self.waves, (1, 2, 4, 8, 16))
-        _require_choice("vector", self.vector, (1, 4, 8))
-        _require(isinstance(self.kinds, list), f"kinds is {self.kinds!r}, but must be a list")
+        require_counts(self, 1, "elements", "stages", "waves_per_eu")
+        require_counts(self, 0, "spills", "scalar_spills")
+        require_choice("waves", self.waves, (1, 2, 4, 8, 16))
+        require_choice("vector", self.vector, (1, 4, 8))
+        require(isinstance(self.kinds, list), f"kinds is {self.kinds!r}, but must be a list")
         for kind in self.kinds:
-            _require_choice("a kind", kind, ("tiles", "pointwise"))
+            require_choice("a kind", kind, ("tiles", "pointwise"))
         at_once = self.waves * self.wave * self.vector
-        _require(
+        require(
             self.elements % at_once == 0,
             f"elements is {self.elements}, but the block loads {at_once} at once",
         )
@@ -159,38 +168,13 @@ class LaunchShape:
         return self.stages * self.elements // (self.waves * self.wave * self.vector)
 
 
-def _rows(path: Path, table: str, rows: object, kind: type[Row], first: Any) -> list[Row]:
-    """`first` is the value of the one field that is no key of a row."""
-    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
-        raise TableError(f"{path}: each row of {table} must start with [[{table}]]")
-    keys = {field.name: field.default is MISSING for field in fields(kind)[1:]}
-    result: list[Row] = []
-    for number, row in enumerate(rows, 1):
-        try:
-            for key in row:
-                _require_choice("a key", key, tuple(keys))
-            for key, is_needed in keys.items():
-                _require(key in row or not is_needed, f"{key} is missing")
-            made = kind(first, **row)
-            _require(made.name not in [other.name for other in result], "it repeats an earlier row")
-        except ValueError as error:
-            raise TableError(f"{path}: row {number} of [[{table}]]: {error}") from None
-        result.append(made)
-    return result
-
-
-def _require_a_row(path: Path, rows: Iterable[Row], fits: Callable[[Row], bool], what: str) -> None:
-    if not any(map(fits, rows)):
-        raise TableError(f"{path}: {what}")
-
-
 def ck_tiles(architecture: str, root: Path = ROOT) -> list[CkTile]:
     path = root / f"ck_ops/tiles/{architecture}.toml"
     tables = read_toml(path)
-    tiles = {name: _rows(path, name, rows, CkTile, name) for name, rows in tables.items()}
+    tiles = {name: read_rows(path, name, rows, CkTile, name) for name, rows in tables.items()}
     # A preshuffled weight that no tile takes goes to the rowwise family.
     for family in sorted(CK_FAMILIES.keys() - {"preshuffled"}):
-        _require_a_row(
+        require_a_row(
             path,
             tiles.get(family, []),
             lambda row: row.takes_any_problem,
@@ -200,11 +184,27 @@ def ck_tiles(architecture: str, root: Path = ROOT) -> list[CkTile]:
     return [row for rows in tiles.values() for row in rows]
 
 
+def cutlass_tiles(root: Path = ROOT) -> list[CutlassTile]:
+    path = root / "cutlass_ops/tiles/sm_90a.toml"
+    tables = read_toml(path)
+    tiles = {name: read_rows(path, name, rows, CutlassTile, name) for name, rows in tables.items()}
+    for family in CUTLASS_FAMILIES:
+        require_a_row(
+            path,
+            tiles.get(family, []),
+            lambda row: not row.fast_accum and row.min_tiles == 0,
+            f"[[{family}]] needs a row that takes any problem: no fast_accum and no min_tiles",
+        )
+    return [row for rows in tiles.values() for row in rows]
+
+
 def launch_shapes(architecture: str, root: Path = ROOT) -> list[LaunchShape]:
     path = root / "gpu_ops/quantize/shapes.toml"
     rows = read_toml(path).get(architecture, [])
-    shapes = _rows(path, architecture, rows, LaunchShape, 32 if architecture == "wave32" else 64)
-    _require_a_row(
+    shapes = read_rows(
+        path, architecture, rows, LaunchShape, 32 if architecture == "wave32" else 64
+    )
+    require_a_row(
         path,
         shapes,
         lambda row: row.vector == 1 and len(set(row.kinds)) == 2,

@@ -1,5 +1,6 @@
 """Installs what the GPU builds and the simulator need. What is there already is left alone."""
 
+import argparse
 import os
 import shutil
 import subprocess
@@ -7,10 +8,11 @@ import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from typing import Any
 
 from tools import sources
+from tools.rows import TableError
 from tools.sources import TOOLCHAINS
-from tools.tables import TableError
 
 
 def run(*command: str | Path) -> None:
@@ -22,6 +24,21 @@ def has_rocm() -> bool:
     """By the same test as cmake/hip.cmake."""
     rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
     return (rocm / "llvm/bin/clang++").exists() and (rocm / "include/hip/hip_runtime.h").exists()
+
+
+def has_nvcc() -> bool:
+    """By the same test as cmake/cuda.cmake."""
+    homes = f"{os.environ.get('CUDA_HOME', '')}/bin:{os.environ['PATH']}:/usr/local/cuda/bin"
+    return bool(shutil.which("nvcc", path=homes))
+
+
+def is_installed(prefix: Path, packages: list[str]) -> bool:
+    """If not, it clears away whatever is there."""
+    done = prefix / "installed"
+    if done.exists() and done.read_text().split() == packages:
+        return True
+    shutil.rmtree(prefix, ignore_errors=True)
+    return False
 
 
 def install_debian(packages: list[str]) -> None:
@@ -58,33 +75,55 @@ def unpack_headers(pin: dict[str, str]) -> None:
 
 def install_runtime(packages: list[str]) -> None:
     prefix = TOOLCHAINS / "rocm"
-    done = prefix / "installed"
-    if done.exists() and done.read_text().split() == packages:
+    if is_installed(prefix, packages):
         return
     if not shutil.which("micromamba"):
         sys.exit(
             "micromamba is missing; install it (https://mamba.readthedocs.io), or install ROCm"
         )
-    shutil.rmtree(prefix, ignore_errors=True)
     options = ["--quiet", "--yes", "--prefix", str(prefix), "--channel", "conda-forge"]
     run("micromamba", "create", *options, packages[0])
     # The device libraries ask for a compiler of their own, which we do not use.
     run("micromamba", "install", *options, "--no-deps", *packages[1:])
-    done.write_text(" ".join(packages))
+    (prefix / "installed").write_text(" ".join(packages))
 
 
-def main() -> None:
-    pins = sources.pins()
-    TOOLCHAINS.mkdir(exist_ok=True)
+def install_wheels(folder: str, packages: list[str]) -> None:
+    prefix = TOOLCHAINS / folder
+    if not is_installed(prefix, packages):
+        options = ["--quiet", "--no-deps", "--only-binary=:all:", "--target", str(prefix)]
+        run(sys.executable, "-m", "pip", "install", *options, *packages)
+        (prefix / "installed").write_text(" ".join(packages))
+
+
+def for_ck(pins: dict[str, Any]) -> None:
     if has_rocm():
         install_debian(pins["simulator"]["debian"])
     else:
         install_debian(pins["hip"]["debian"] + pins["simulator"]["debian"])
         install_runtime(pins["hip"]["conda_forge"])
         unpack_headers(pins["hip"])
-    for library in sources.LANDMARKS:
-        if not sources.find(library):
-            unpack_headers(pins[library])
+    if not sources.find("composable_kernel"):
+        unpack_headers(pins["composable_kernel"])
+
+
+def for_cutlass(pins: dict[str, Any]) -> None:
+    if not has_nvcc():
+        install_wheels("cuda", pins["cuda"]["compiler"])
+    install_wheels("cuda-tools", pins["cuda"]["tools"])
+    if not sources.find("cutlass"):
+        unpack_headers(pins["cutlass"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    installers = {"ck": for_ck, "cutlass": for_cutlass}
+    parser.add_argument("--without", choices=installers, action="append", default=[])
+    left_out = parser.parse_args().without
+    TOOLCHAINS.mkdir(exist_ok=True)
+    for name, install in installers.items():
+        if name not in left_out:
+            install(sources.pins())
     (TOOLCHAINS / "installed").touch()
     print("Now `make setup` builds the GPU back ends and the simulator too.")
 

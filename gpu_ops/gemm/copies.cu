@@ -127,16 +127,12 @@ GENAI_KERNEL(kThreads, 1) void vectors_kernel(SplitGemm from, SplitGemm to, Vect
   });
 }
 
-GENAI_DEVICE void write_result(uint8_t* row, Dtype dtype, int64_t column, uint32_t bits) {
-  dtype == Dtype::f32 ? write(row, column, bits) : write(row, column, uint16_t(bits));
-}
-
 GENAI_KERNEL(kThreads, 1) void results_kernel(SplitGemm from, SplitGemm to, int64_t low_bytes) {
   for_groups(from, to, [&](const GemmGroup& staged, const GemmGroup& given) {
     for_share(given.m, given.n, [&](int64_t row, int64_t column) {
       const uint16_t* const half = reinterpret_cast<const uint16_t*>(staged.y.row(row)) + column;
       const uint32_t bits = to.y_dtype == Dtype::f32 ? *half << 16 | half[low_bytes / 2] : *half;
-      write_result(given.y.row(row), to.y_dtype, column, bits);
+      write_bits(given.y.row(row), to.y_dtype, column, bits);
     });
   });
 }
@@ -151,7 +147,7 @@ GENAI_DEVICE void fill(const SplitGemm& gemm, const GemmGroup& group) {
   }
   for_share(group.m, group.n, [&](int64_t row, int64_t column) {
     const float value = group.bias ? read_float(group.bias, gemm.bias_dtype, column) : 0;
-    write_result(group.y.row(row), gemm.y_dtype, column, rounded_bits(gemm.y_dtype, value));
+    write_bits(group.y.row(row), gemm.y_dtype, column, rounded_bits(gemm.y_dtype, value));
   });
 }
 

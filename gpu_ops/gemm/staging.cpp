@@ -13,6 +13,15 @@ int64_t address_bits(const uint8_t* data, int64_t row_bytes, int64_t step) {
   return reinterpret_cast<intptr_t>(data) | row_bytes | step;
 }
 
+int64_t result_address_bits(const SplitGemm& gemm) {
+  return address_bits(gemm.whole.y.data, gemm.whole.y.row_bytes, gemm.split.y_step);
+}
+
+bool can_write_in_place(const SplitGemm& gemm, int64_t alignment) {
+  return gemm.y_dtype != Dtype::f32 && result_address_bits(gemm) % alignment == 0 &&
+         gemm.whole.y.row_bytes <= std::max(kWidestRow, round_up(gemm.whole.n * 2, 16));
+}
+
 // Room for every group's rows. Sets the step from one group to the next.
 uint8_t* allocate_rows(const Queue& queue, const Split& split, bool rows_are_cut, int64_t bytes,
                        int64_t& step) {
@@ -37,7 +46,7 @@ std::string reason_to_copy(const GemmProblem& problem, const SplitGemm& gemm, co
   const WeightLayout layout = is_w ? problem.w_layout : WeightLayout::plain;
   if (layout == WeightLayout::packed) return "it is packed for a CPU; move the layer with .to()";
   if (layout == WeightLayout::preshuffled && !form.keeps_layout) {
-    return "no preshuffled tile divides it; leave it unshuffled";
+    return "no preshuffled kernel here takes its size; leave it unshuffled";
   }
   if (gemm.split.cut == Cut::depth) return "groups that cut K may start anywhere";
   const int64_t unit = depth_unit(form), bytes = gemm.whole.k * size_of(given);
@@ -151,33 +160,27 @@ SplitGemm with_staged_inputs(const Queue& queue, const GemmProblem& problem, con
   return staged;
 }
 
-StagedResults::StagedResults(const Queue& queue, const SplitGemm& gemm)
+int64_t widest_store(const SplitGemm& gemm) {
+  if (gemm.split.cut == Cut::columns) return 1;
+  const int64_t place = can_write_in_place(gemm, 2) ? result_address_bits(gemm) / 2 : 0;
+  return std::gcd(place | gemm.whole.n, 8);
+}
+
+StagedResults::StagedResults(const Queue& queue, const SplitGemm& gemm, int64_t alignment)
     : given_(gemm), staged_(gemm) {
-  Matrix& y = staged_.whole.y;
+  if (can_write_in_place(gemm, alignment)) return;
   const int64_t row_bytes = round_up(gemm.whole.n * 2, 16);
-  if (gemm.y_dtype != Dtype::f32 && address_bits(y.data, y.row_bytes, gemm.split.y_step) % 2 == 0 &&
-      y.row_bytes <= std::max(kWidestRow, row_bytes)) {
-    return;
-  }
   const bool shared = gemm.split.cut == Cut::rows || gemm.split.cut == Cut::columns;
   low_bytes_ = gemm.whole.m * row_bytes * (shared ? 1 : gemm.split.count);
-  y = {queue.allocate(low_bytes_ * size_of(gemm.y_dtype) / 2), row_bytes};
+  staged_.whole.y = {queue.allocate(low_bytes_ * size_of(gemm.y_dtype) / 2), row_bytes};
   staged_.split.y_step = shared ? 0 : gemm.whole.m * row_bytes;
   staged_.y_dtype = Dtype::bf16;
 }
 
-SplitGemm StagedResults::aimed(SplitGemm gemm, bool low_halves) const {
-  gemm.whole.y = {staged_.whole.y.data + (low_halves ? low_bytes_ : 0), staged_.whole.y.row_bytes};
-  gemm.split.y_step = staged_.split.y_step;
-  gemm.y_dtype = staged_.y_dtype;
-  return gemm;
-}
-
-int64_t StagedResults::widest_store() const {
-  if (staged_.split.cut == Cut::columns) return 1;
-  const Matrix& y = staged_.whole.y;
-  return std::gcd((address_bits(y.data, y.row_bytes, staged_.split.y_step) / 2) | staged_.whole.n,
-                  8);
+SplitGemm StagedResults::gemm(bool low_halves) const {
+  SplitGemm result = staged_;
+  if (low_halves) result.whole.y.data += low_bytes_;
+  return result;
 }
 
 void StagedResults::deliver(const Queue& queue) const {

@@ -31,15 +31,16 @@ float factor_for(const GemmProblem& problem, const SplitGemm& gemm, const Form& 
 SplitGemm with_staged_inputs(const Queue& queue, const GemmProblem& problem, const SplitGemm& gemm,
                              const Form& form);
 
-// A place for results of 16 bits: y itself where that will do.
+// The most 16-bit results that one store can take, up to 8, where they need only 2-byte alignment.
+int64_t widest_store(const SplitGemm& gemm);
+
+// A place for results of 16 bits, with aligned rows: y itself where that will do.
 class StagedResults {
  public:
-  StagedResults(const Queue& queue, const SplitGemm& gemm);
+  StagedResults(const Queue& queue, const SplitGemm& gemm, int64_t alignment);
 
-  // Points `gemm` at the place: for fp32, at that of the high or the low halves.
-  SplitGemm aimed(SplitGemm gemm, bool low_halves) const;
-  // The most results that one store can take, up to 8.
-  int64_t widest_store() const;
+  // The GEMM that writes to the place: for fp32, to that of the high or the low halves.
+  SplitGemm gemm(bool low_halves) const;
   void deliver(const Queue& queue) const;
 
  private:

@@ -17,12 +17,14 @@ from genai_ops._libraries import (
     AmdLibrary,
     GpuLibrary,
     Library,
+    NvidiaLibrary,
     SimulatedLibrary,
 )
 
 LIBRARIES: dict[str, Library] = {
     "cpu": Library(FOLDER / "libcpu_ops.so", "cpu"),
     "ck": AmdLibrary(FOLDER / "libck_ops_{}.so", "cuda"),
+    "cutlass": NvidiaLibrary(FOLDER / "libcutlass_ops.so", "cuda"),
 } | {
     f"ck-sim-{name}": SimulatedLibrary(FOLDER / f"libck_sim_{name}.so", "cpu")
     for name in AMD_ARCHITECTURES
@@ -51,7 +53,7 @@ class Route(NamedTuple):
 
 
 _DEFAULTS = Settings(
-    chosen={"cpu": "cpu"} | ({"cuda": "ck"} if torch.version.hip else {}),
+    chosen={"cpu": "cpu", "cuda": "ck" if torch.version.hip else "cutlass"},
     debug=os.environ.get("GENAI_OPS_DEBUG", "").strip().lower() not in ("", "0", "false", "off"),
 )
 _settings = ContextVar("genai_ops_settings", default=_DEFAULTS)

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import warnings
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
@@ -25,9 +26,16 @@ def build_record() -> dict[str, dict[str, Any]]:
     return json.loads((FOLDER / "build.json").read_text())
 
 
-def _why_not_built(what: str) -> str:
-    reason = build_record()["ck"].get("missing", "the build left it out")
-    return f"{what} is not installed, since {reason}; see docs/amd.md to build it"
+def _why_not_built(what: str, back_end: str = "ck") -> str:
+    reason = build_record()[back_end].get("missing", "the build left it out")
+    page = "amd" if back_end == "ck" else "nvidia"
+    return f"{what} is not installed, since {reason}; see docs/{page}.md to build it"
+
+
+def _wrong_torch(platform: str, back_end: str) -> str:
+    is_built = "missing" not in build_record()[back_end]
+    also = "" if is_built else f", and {_why_not_built('it', back_end)}"
+    return f"torch {torch.__version__} is not built for {platform}{also}"
 
 
 def _open(path: Path, limit: str = "") -> _core.Backend | str:
@@ -105,8 +113,8 @@ class SimulatedLibrary(GpuLibrary):
 
 
 @dataclass
-class AmdLibrary(GpuLibrary):
-    """One library for each architecture. `path` has {} in place of its name."""
+class DeviceLibrary(GpuLibrary, ABC):
+    """A back end for real GPUs, which may serve some of a machine's and not others."""
 
     _by_device: dict[int, _core.Backend | str] = field(default_factory=dict, repr=False)
 
@@ -124,10 +132,44 @@ class AmdLibrary(GpuLibrary):
             self._by_device[index] = self._open_for(index)
         return self._by_device[index]
 
+    @abstractmethod
+    def _open_for(self, index: int) -> _core.Backend | str: ...
+
+
+class NvidiaLibrary(DeviceLibrary):
+    def _open_for(self, index: int) -> _core.Backend | str:
+        if not torch.version.cuda:
+            return _wrong_torch("CUDA", "cutlass")
+        if not self.path.exists():
+            return _why_not_built("its library", "cutlass")
+        record, backend = build_record()["cutlass"], _open(self.path)
+        if isinstance(backend, str):
+            return f"{backend}. It needs a GPU, and a driver as new as {record['compiler']}"
+        if index >= torch.cuda.device_count():
+            return "torch finds no NVIDIA GPU"
+        major, minor = torch.cuda.get_device_capability(index)
+        codes = record["architectures"].split(";")
+        if not any(_runs_on(code, major, minor) for code in codes):
+            return (
+                f"the GPU is an sm_{major}{minor}, and it has kernels only for {', '.join(codes)}"
+            )
+        return backend
+
+
+def _runs_on(code: str, major: int, minor: int) -> bool:
+    kind, number = code.removesuffix("a").split("_")
+    oldest = divmod(int(number), 10)
+    if code.endswith("a"):
+        return oldest == (major, minor)
+    return oldest <= (major, minor) and (kind == "compute" or oldest[0] == major)
+
+
+class AmdLibrary(DeviceLibrary):
+    """One library for each architecture. `path` has {} in place of its name."""
+
     def _open_for(self, index: int) -> _core.Backend | str:
         if not torch.version.hip:
-            also = f", and {_why_not_built('it')}" if "missing" in build_record()["ck"] else ""
-            return f"torch {torch.__version__} is not built for ROCm{also}"
+            return _wrong_torch("ROCm", "ck")
         if index >= torch.cuda.device_count():
             return "torch finds no AMD GPU; check the amdgpu driver, and access to /dev/kfd"
         architecture = torch.cuda.get_device_properties(index).gcnArchName.partition(":")[0]

@@ -4,6 +4,7 @@ import pytest
 
 import genai_ops
 from genai_ops._backends import LIBRARIES
+from simulated import HOPPER, WAVE32
 
 
 @pytest.fixture
@@ -12,7 +13,7 @@ def simulated_as():
     with ExitStack() as stack:
 
         def switch(architecture):
-            name = f"ck-sim-{architecture}"
+            name = {"sm_90a": HOPPER, "wave32": WAVE32}.get(architecture, f"ck-sim-{architecture}")
             if isinstance(LIBRARIES[name].loaded, str):
                 pytest.skip(LIBRARIES[name].loaded)
             stack.enter_context(genai_ops.use_backend(name))

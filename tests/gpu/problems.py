@@ -25,10 +25,10 @@ def check_instance(row, stored="guarded"):
     n = 2 * tile_n if row.family == "preshuffled" else tile_n + 3 * row.store
     for steps in (4, 5):
         with use_kernel(row.name):
-            _check(row.family, tile_m + 5, n, steps * tile_k - 16 * row.any_k, stored)
+            check_family(row.family, tile_m + 5, n, steps * tile_k - 16 * row.any_k, stored)
 
 
-def _check(family, m, n, k, stored):
+def check_family(family, m, n, k, stored="guarded"):
     own, bias = genai_ops.default_fp8(), torch.randn(n)
     x, w, x_scale, w_scale = rowwise_operands(m, n, k, own, own)
     # More tiles than the simulator has compute units, and some rows that no group uses.
@@ -49,15 +49,52 @@ def _check(family, m, n, k, stored):
     elif family == "int8":
         check("i8i8bf16", *(torch.randint(-128, 128, t.shape).to(torch.int8) for t in (x, w)), 0.37)
     elif family == "rowwise_grouped":
-        check("f8f8bf16_rowwise_grouped_stacked", stacked, experts, scales(2 * m), scales(4, n), sizes)
+        check(
+            "f8f8bf16_rowwise_grouped_stacked", stacked, experts, scales(2 * m), scales(4, n), sizes
+        )
     elif family == "bf16_grouped":
         check("bf16bf16bf16_grouped_stacked", stacked.to(BF16), experts.to(BF16), sizes)
     elif family == "f32_grouped":
         blocks = powers_of_two(m, ceil_div(k, 64)), powers_of_two(ceil_div(n, 5), ceil_div(k, 64))
         check("f8f8bf16_blockwise", x, w, *blocks, 1, 5, 64)
     else:
-        assert family == "blockwise"
+        assert family.startswith("blockwise")
         along, down = ceil_div(k, 128), ceil_div(n, 128)
         check("f8f8bf16_groupwise", x, w, powers_of_two(along, m), powers_of_two(along, down))
         blocks = powers_of_two(2 * m, along), powers_of_two(4, along, down)
         check("f8f8bf16_groupwise_grouped", stacked, experts, *blocks, sizes)
+
+
+def empty(*shape, dtype=None):
+    return torch.empty(shape, dtype=dtype or genai_ops.default_fp8())
+
+
+def call(family, m, n, k, g=8, **options):
+    """On tensors that are never touched, for `only_recording`."""
+    x, w, f32 = empty(m, k), empty(n, k), torch.float32
+    row_scales, sizes = (empty(m, dtype=f32), empty(n, dtype=f32)), torch.full((g,), m)
+    if family == "rowwise":
+        genai_ops.f8f8bf16_rowwise(x, w, *row_scales, empty(n, dtype=f32), **options)
+    elif family == "preshuffled":
+        genai_ops.f8f8f16_rowwise_preshuffle(x, w, *row_scales)
+    elif family == "blockwise":
+        blocks = empty(m, k // 128, dtype=f32), empty(n // 128, k // 128, dtype=f32)
+        genai_ops.f8f8bf16_blockwise(x, w, *blocks, block_m=1)
+    elif family == "weight_only":
+        genai_ops.bf16f8bf16_rowwise(empty(m, k, dtype=BF16), w, row_scales[1])
+    elif family == "bf16":
+        genai_ops.bf16bf16bf16(empty(m, k, dtype=BF16), empty(n, k, dtype=BF16))
+    elif family == "int8":
+        genai_ops.i8i8bf16(empty(m, k, dtype=torch.int8), empty(n, k, dtype=torch.int8), 1.0)
+    elif family == "rowwise_grouped":
+        group_scales = empty(g * m, dtype=f32), empty(g, n, dtype=f32)
+        genai_ops.f8f8bf16_rowwise_grouped_stacked(
+            empty(g * m, k), empty(g, n, k), *group_scales, sizes
+        )
+    elif family == "blockwise_grouped":
+        blocks = empty(g * m, k // 128, dtype=f32), empty(g, k // 128, n // 128, dtype=f32)
+        genai_ops.f8f8bf16_groupwise_grouped(empty(g * m, k), empty(g, n, k), *blocks, sizes)
+    else:
+        genai_ops.bf16bf16bf16_grouped_stacked(
+            empty(g * m, k, dtype=BF16), empty(g, n, k, dtype=BF16), sizes
+        )

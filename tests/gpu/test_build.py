@@ -14,11 +14,13 @@ import pytest
 from gpu.problems import architecture_of
 from simulated import BUILD
 from support import ROOT
-from tools import kernels, sources
-from tools.tables import TableError, ck_tiles, launch_shapes
+from tools import amd_kernels as kernels
+from tools import sources
+from tools.rows import TableError
+from tools.tables import ck_tiles, cutlass_tiles, launch_shapes
 
-PIN = sources.pins()["composable_kernel"]
 TILES, SHAPES = "ck_ops/tiles/gfx942.toml", "gpu_ops/quantize/shapes.toml"
+HOPPER = "cutlass_ops/tiles/sm_90a.toml"
 
 
 def test_every_row_is_linked_and_declares_its_spills(simulator):
@@ -37,16 +39,18 @@ def test_every_row_is_linked_and_declares_its_spills(simulator):
         assert f"{first.unit} " in problem
 
 
-def test_the_submodule_is_at_the_pin():
+@pytest.mark.parametrize("library", sources.LANDMARKS)
+def test_the_submodule_is_at_the_pin(library):
+    pin = sources.pins()[library]
     listing = subprocess.check_output(["git", "ls-files", "-s", "third_party"], cwd=ROOT, text=True)
-    assert f"160000 {PIN['revision']} 0\tthird_party/composable_kernel" in listing
-    assert f"url = {PIN['url']}" in (ROOT / ".gitmodules").read_text()
+    assert f"160000 {pin['revision']} 0\tthird_party/{library}" in listing
+    assert f"url = {pin['url']}" in (ROOT / ".gitmodules").read_text()
 
 
 @pytest.fixture
 def checkout(tmp_path):
     root = tmp_path / "checkout"
-    ignored = shutil.ignore_patterns(".*", "build", "docs", "python", "tests", "composable_kernel")
+    ignored = shutil.ignore_patterns(".*", "build", "docs", "python", "tests", *sources.LANDMARKS)
     return shutil.copytree(ROOT, root, ignore=ignored)
 
 
@@ -69,36 +73,49 @@ def edit(path, old, new):
         (TILES, "[[f32_grouped]]", "[f32_grouped]", r"must start with \[\[f32_grouped\]\]"),
         (TILES, "max_m = 48", "max_m = ", r"gfx942\.toml: Invalid value \(at line \d+"),
         (TILES, "# CK", "#" * 2**20, "the file is over"),
+        (HOPPER, "swap = true", "swap = false", "M is 16, but must be a multiple of 64"),
+        (HOPPER, "swap = true", "swap = 1", "swap is 1, but must be one of"),
+        (HOPPER, "[[int8]]", "[[int8]]\nfast_accum = true", "fast_accum is True"),
+        (HOPPER, "[[int8]]", "[[int8]]\nmin_tiles = 9", "needs a row that takes any problem"),
         (SHAPES, "elements = 2048", "elements = 1000", "the block loads 2048 at once"),
-        (SHAPES, "elements = 256\nstages = 4\nwaves = 4\nvector = 1", "elements = 2048\nstages = 4\nwaves = 4\nvector = 8", "repeats"),
+        (
+            SHAPES,
+            "elements = 256\nstages = 4\nwaves = 4\nvector = 1",
+            "elements = 2048\nstages = 4\nwaves = 4\nvector = 8",
+            "repeats",
+        ),
     ],
     ids=lambda value: value[:20],
 )
 def test_a_bad_table_names_its_row_and_cause(checkout, file, old, new, message):
     edit(checkout / file, old, new)
+    readers = {TILES: ck_tiles, SHAPES: launch_shapes, HOPPER: lambda _, root: cutlass_tiles(root)}
     with pytest.raises(TableError, match=message):
-        (ck_tiles if file == TILES else launch_shapes)("gfx942", checkout)
+        readers[file]("gfx942", checkout)
 
 
-def small_ck(folder):
-    (folder / "include/ck").mkdir(parents=True)
-    for name in ("ck.hpp", "config.h.in"):
-        (folder / "include/ck" / name).write_text(f"// {folder.name}\n")
+def small_tree(folder, library="composable_kernel"):
+    landmark = folder / sources.LANDMARKS[library]
+    landmark.parent.mkdir(parents=True)
+    for path in (landmark, landmark.with_name("config.h.in")):
+        path.write_text(f"// {folder.name}\n")
     return folder
 
 
-def test_where_ck_comes_from(checkout, tmp_path):
+@pytest.mark.parametrize("library", sources.LANDMARKS)
+def test_where_a_library_comes_from(checkout, tmp_path, library):
     def origin(named=""):
-        source = sources.find("composable_kernel", str(named), checkout)
+        source = sources.find(library, str(named), checkout)
         return source and source.origin
 
+    pin = sources.pins()[library]
     assert origin() is None
-    small_ck(sources.unpacked(PIN, checkout / ".toolchains"))
-    assert origin() == f"the package {PIN['package']}"
-    small_ck(checkout / "third_party/composable_kernel")
+    small_tree(sources.unpacked(pin, checkout / ".toolchains"), library)
+    assert origin() == f"the package {pin['package']}"
+    small_tree(checkout / "third_party" / library, library)
     assert origin() == "the submodule"
-    assert origin(small_ck(tmp_path / "mine")) == f"the folder {tmp_path / 'mine'}"
-    with pytest.raises(TableError, match="is not a composable_kernel tree"):
+    assert origin(small_tree(tmp_path / "mine", library)) == f"the folder {tmp_path / 'mine'}"
+    with pytest.raises(TableError, match=f"is not a {library} tree"):
         origin(tmp_path)
 
 
@@ -117,7 +134,7 @@ done
 
 def test_an_installed_rocm_is_used_and_a_changed_row_recompiles_one_instance(checkout, tmp_path):
     tools, build, rocm = Path(sys.executable).parent, tmp_path / "build", tmp_path / "rocm"
-    clang, ck = rocm / "llvm/bin/clang++", small_ck(tmp_path / "mine")
+    clang, ck = rocm / "llvm/bin/clang++", small_tree(tmp_path / "mine")
     for path, text in ((clang, CLANG), (rocm / "include/hip/hip_runtime.h", "")):
         path.parent.mkdir(parents=True)
         path.write_text(text)
@@ -130,11 +147,14 @@ def test_an_installed_rocm_is_used_and_a_changed_row_recompiles_one_instance(che
     def compiled():
         clang.with_suffix(".log").write_text("")
         run("ninja", "-C", build, "build.ninja")
-        targets = re.findall(r"(?m)^units/\S+\.hsaco", run("ninja", "-C", build, "-t", "targets", "all").stdout)
+        targets = re.findall(
+            r"(?m)^units/\S+\.hsaco", run("ninja", "-C", build, "-t", "targets", "all").stdout
+        )
         assert run("ninja", "-C", build, *targets).returncode == 0
         return {Path(line).stem for line in clang.with_suffix(".log").read_text().split()}
 
     configure = ["cmake", "-S", checkout, "-B", build, "-GNinja", "-DGENAI_OPS_CK=ON"]
+    configure += ["-DGENAI_OPS_CUTLASS=OFF"]
     configure += ["-DGENAI_OPS_SIMULATOR=OFF", "-DGENAI_OPS_AMD_ARCHITECTURES=gfx942"]
     assert "found no CK headers" in " ".join(run(*configure).stderr.split())
     assert run(*configure, f"-DGENAI_OPS_CK_DIR={ck}").returncode == 0

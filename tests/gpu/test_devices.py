@@ -115,7 +115,9 @@ def test_info_lists_devices_through_hip_python(simulated_as, tmp_path):
     simulated_as("gfx942")  # Its toolchain has the headers.
     headers = [f"-I{path}" for path in (*ROOT.glob(".toolchains/*/include"), "/opt/rocm/include")]
     command = ["c++", "-shared", "-fPIC", "-D__HIP_PLATFORM_AMD__", *headers, "-xc++", "-"]
-    subprocess.run([*command, "-o", tmp_path / "libamdhip64.so"], input=TWO_GPUS.encode(), check=True)
+    subprocess.run(
+        [*command, "-o", tmp_path / "libamdhip64.so"], input=TWO_GPUS.encode(), check=True
+    )
     code = "from genai_ops.cli import main; main(['info'])"
     assert run_python(code, LD_LIBRARY_PATH=str(tmp_path)).splitlines()[-2:] == [
         "AMD device 0    AMD Instinct MI300X, gfx942, 304 compute units",

@@ -6,7 +6,7 @@ import torch
 import genai_ops
 from genai_ops import reference
 from genai_ops._backends import use_kernel
-from gpu.problems import ROWS, architecture_of, check_instance, row_id
+from gpu.problems import ROWS, architecture_of, call, check_instance, empty, row_id
 from simulated import only_recording, units_run
 from support import BF16, E4M3, assert_same, check_op, integers, rowwise_operands, scales
 from tools.tables import ck_tiles
@@ -18,37 +18,6 @@ def test_each_instance_on_ragged_edges_and_several_steps_of_k(simulated_as, arch
     units_run(backend)
     check_instance(row)
     assert row.name in units_run(backend)
-
-
-def empty(*shape, dtype=None):
-    return torch.empty(shape, dtype=dtype or genai_ops.default_fp8())
-
-
-def call(family, m, n, k, g=8):
-    x, w, f32 = empty(m, k), empty(n, k), torch.float32
-    row_scales, sizes = (empty(m, dtype=f32), empty(n, dtype=f32)), torch.full((g,), m)
-    if family == "rowwise":
-        genai_ops.f8f8bf16_rowwise(x, w, *row_scales, empty(n, dtype=f32))
-    elif family == "preshuffled":
-        genai_ops.f8f8f16_rowwise_preshuffle(x, w, *row_scales)
-    elif family == "blockwise":
-        blocks = empty(m, k // 128, dtype=f32), empty(n // 128, k // 128, dtype=f32)
-        genai_ops.f8f8bf16_blockwise(x, w, *blocks, block_m=1)
-    elif family == "weight_only":
-        genai_ops.bf16f8bf16_rowwise(empty(m, k, dtype=BF16), w, row_scales[1])
-    elif family == "bf16":
-        genai_ops.bf16bf16bf16(empty(m, k, dtype=BF16), empty(n, k, dtype=BF16))
-    elif family == "int8":
-        genai_ops.i8i8bf16(empty(m, k, dtype=torch.int8), empty(n, k, dtype=torch.int8), 1.0)
-    elif family == "rowwise_grouped":
-        group_scales = empty(g * m, dtype=f32), empty(g, n, dtype=f32)
-        genai_ops.f8f8bf16_rowwise_grouped_stacked(
-            empty(g * m, k), empty(g, n, k), *group_scales, sizes
-        )
-    else:
-        genai_ops.bf16bf16bf16_grouped_stacked(
-            empty(g * m, k, dtype=BF16), empty(g, n, k, dtype=BF16), sizes
-        )
 
 
 @pytest.mark.filterwarnings("error")

@@ -1,14 +1,18 @@
-// A back end of gpu_ops/ alone.
+// A back end of gpu_ops/ alone, as on an NVIDIA GPU without Hopper's instructions.
 #include "gpu_ops/backend.h"
+#include "gpu_ops/gemm/portable.h"
 
+namespace genai_ops::gpu {
 namespace {
 
-void no_gemm(const genai_ops::gpu::Queue&, const genai_ops::GemmProblem&) {
-  throw std::runtime_error("this back end has no GEMM");
+void gemm(const Queue& queue, const GemmProblem& problem) {
+  std::vector<SplitGemm> parts = parts_of(queue, problem);
+  if (!parts.empty()) portable_gemm(queue, problem, parts);
 }
 
 }  // namespace
+}  // namespace genai_ops::gpu
 
 const char* genai_ops::genai_ops_open(int32_t abi, const char*, Backend* backend) {
-  return gpu::open<no_gemm>(abi, backend, std::span<const gpu::Candidate>());
+  return gpu::open<gpu::gemm>(abi, backend, std::span<const gpu::Candidate>());
 }

@@ -39,11 +39,21 @@ def run(_: argparse.Namespace) -> int:
             if not backend.threaded:
                 status += ", built without OpenMP"
         lines[f"back end {name}"] = status
-    if "missing" not in (ck := build_record()["ck"]):
-        match = "those of the pin" if ck["is_pinned"] else "not those recorded for the pin"
-        lines["CK"] = f"from {ck['origin']}; its headers are {match}, {ck['pin']}"
-        lines["CK headers"] = f"sha256 {ck['headers_sha256']}"
-        lines["HIP compiler"] = f"from {ck['compiler']}"
+    for name, record in build_record().items():
+        if "missing" in record:
+            continue
+        label = name.upper()
+        match = "those of the pin" if record["is_pinned"] else "not those recorded for the pin"
+        lines[label] = f"from {record['origin']}; its headers are {match}, {record['pin']}"
+        lines[f"{label} headers"] = f"sha256 {record['headers_sha256']}"
+        lines[f"{label} compiler"] = record["compiler"]
+    for index in range(torch.cuda.device_count() if torch.version.cuda else 0):
+        gpu = torch.cuda.get_device_properties(index)
+        kernels = "CUTLASS's" if (gpu.major, gpu.minor) == (9, 0) else "the slower, portable"
+        lines[f"NVIDIA device {index}"] = (
+            f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} multiprocessors; "
+            f"takes {kernels} GEMMs"
+        )
     devices = amd_devices()
     if isinstance(devices, str):
         lines["AMD devices"] = devices

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+
+namespace genai_ops::cutlass_ops {
+
+struct Device {
+  int32_t major, minor, multiprocessors;
+
+  // Code for sm_90a runs on nothing else, not even on later GPUs.
+  bool is_hopper() const { return major == 9 && minor == 0; }
+};
+
+Device device_numbered(int32_t number);
+
+}  // namespace genai_ops::cutlass_ops

@@ -1,0 +1,61 @@
+// The steps of gpu::Finish, as nodes of an epilogue's tree. Each is rounded by itself, as on every
+// back end.
+#pragma once
+
+#include "cutlass_ops/cutlass_compat.h"
+
+namespace genai_ops::cutlass_ops {
+
+#ifdef __CUDA_ARCH__
+__device__ inline float unfused_product(float a, float b) { return __fmul_rn(a, b); }
+#else
+inline float unfused_product(float a, float b) { return a * b; }
+#endif
+
+struct Factor {
+  float value;
+};
+
+template <class Values>
+struct Scale {
+  using Arguments = Factor;
+
+  CUTLASS_HOST_DEVICE Values operator()(Values sums, const Values& x_scales, const Values& w_scales,
+                                        Factor factor) const {
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < int(Values::kElements); ++i) {
+      sums[i] = unfused_product(sums[i] * factor.value * x_scales[i], w_scales[i]);
+    }
+    return sums;
+  }
+};
+
+struct Rounding {
+  gpu::Output output;
+};
+
+// CUTLASS takes the result for bf16, and stores its bits untouched.
+template <class Values>
+struct AddBiasAndRound {
+  using Arguments = Rounding;
+
+  CUTLASS_HOST_DEVICE auto operator()(Values values, const Values& bias, Rounding rounding) const {
+    constexpr int kCount = Values::kElements;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] += bias[i];
+    auto result = cutlass::NumericArrayConverter<compat::Bf16, float, kCount>{}(values);
+    if (rounding.output == gpu::Output::bf16) return result;
+    CUTLASS_PRAGMA_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const float value = values[i];
+      const uint32_t bits = read<uint32_t>(reinterpret_cast<const uint8_t*>(&value));
+      result[i] =
+          compat::Bf16::bitcast(rounding.output == gpu::Output::f16 ? cutlass::half_t(value).raw()
+                                : rounding.output == gpu::Output::f32_high ? bits >> 16
+                                                                           : bits);
+    }
+    return result;
+  }
+};
+
+}  // namespace genai_ops::cutlass_ops

@@ -1,0 +1,63 @@
+// An instance is one CUTLASS kernel with one tile. The build makes one from each row of
+// tiles/sm_90a.toml.
+#pragma once
+
+#include <span>
+
+#include "cutlass_ops/table.h"
+#include "gpu_ops/gemm/finish.h"
+
+namespace genai_ops::cutlass_ops {
+
+// The tables of tiles/sm_90a.toml. docs/nvidia.md says which problems each takes.
+enum class Family : int32_t {
+  rowwise,
+  rowwise_grouped,
+  blockwise,
+  blockwise_grouped,
+  weight_only,
+  bf16,
+  bf16_grouped,
+  int8,
+};
+
+constexpr bool needs_table(Family family) {
+  return family == Family::rowwise_grouped || family == Family::blockwise_grouped ||
+         family == Family::bf16_grouped;
+}
+
+constexpr bool has_block_scales(Family family) {
+  return family == Family::blockwise || family == Family::blockwise_grouped;
+}
+
+enum class Schedule : int32_t { pingpong, cooperative };
+
+// M counts rows of X and N rows of W, whichever of them is CUTLASS's A.
+struct Tile {
+  int m, n, k;
+  int cluster_m, cluster_n;
+  Schedule schedule;
+  bool swap;        // W is A. WGMMA takes 64 rows of A at a time, but as few as 8 of B.
+  bool fast_accum;  // FP8 sums stay in the tensor cores, which keep fewer bits than fp32.
+};
+
+struct Work {
+  Piece piece;  // For a grouped instance, only which vectors there are.
+  Table table;
+  gpu::Finish finish;
+  const gpu::Queue& queue;
+  int32_t multiprocessors;
+};
+
+struct Instance {
+  const char* name;
+  Family family;
+  Tile tile;
+  int64_t max_m, min_tiles;  // See gpu_ops/gemm/rows.h.
+  void (*launch)(const Work&);
+};
+
+// In the order of the table's rows. The build generates it.
+std::span<const Instance> instances();
+
+}  // namespace genai_ops::cutlass_ops

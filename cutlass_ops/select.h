@@ -1,0 +1,22 @@
+// From a problem to an instance. This is a pure function.
+#pragma once
+
+#include "cutlass_ops/instance.h"
+#include "gpu_ops/gemm/parts.h"
+
+namespace genai_ops::cutlass_ops {
+
+// The name under which a caller may choose gpu_ops/gemm/portable.h.
+inline constexpr const char* kPortable = "portable";
+
+struct Selection {
+  const Instance* instance;  // Null for the portable kernel.
+  gpu::Form form;            // The instance's.
+  const char* handicap;      // Why no instance could take a problem that deserves one, or null.
+};
+
+// For Hopper. The types and the scales decide the family, and gpu_ops/gemm/rows.h the row.
+Selection select(std::span<const Instance> instances, const gpu::Outline& problem,
+                 const char* choice);
+
+}  // namespace genai_ops::cutlass_ops

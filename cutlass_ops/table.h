@@ -1,0 +1,81 @@
+// GEMMs as CUTLASS takes them. Kernels write a grouped instance's table, so that no call copies
+// from the host or waits for the device, and a captured graph follows new group sizes.
+#pragma once
+
+#include <span>
+
+#include "gpu_ops/gemm/staging.h"
+
+namespace genai_ops::cutlass_ops {
+
+// CUTLASS multiplies A [M, K] by B [N, K].
+struct Sizes {
+  int32_t m, n, k;
+};
+
+// The numbers of CUTLASS's layout for block scales that lie row after row.
+struct ScaleLayout {
+  int32_t down, along, batches, row_stride, batch_stride;
+};
+
+struct Operand {
+  const void* data;
+  int64_t stride;  // In elements.
+  const float* scales;
+  ScaleLayout layout;
+};
+
+// Everything is aligned to 16 bytes, and so are K and the rows of Y.
+struct Piece {
+  Sizes sizes;
+  Operand a, b;
+  const float* bias;
+  void* y;
+  int64_t y_stride;
+};
+
+// One of a staged GEMM's groups. One with nothing to multiply has no tiles.
+GENAI_ANYWHERE inline Piece piece_of(const SplitGemm& gemm, const GemmGroup& group, bool swap) {
+  const int32_t along = gemm.blocks.along(group.k);
+  const auto operand = [&](const Matrix& matrix, Dtype dtype, const Scales& scales,
+                           int32_t down) -> Operand {
+    return {matrix.data,
+            matrix.row_bytes / size_of(dtype),
+            reinterpret_cast<const float*>(scales.data),
+            {down, along, 1, along, down * along}};
+  };
+  const Operand x = operand(group.x, gemm.x_dtype, group.x_scale, group.m);
+  const Operand w =
+      operand(group.w, gemm.w_dtype, group.w_scale, ceil_div(group.n, gemm.blocks.w_rows));
+  const int32_t m = group.k ? group.m : 0, n = group.n;
+  const int32_t k = round_up(group.k, gpu::depth_unit({gemm.x_dtype, gemm.w_dtype, {}, false}));
+  return {{swap ? n : m, swap ? m : n, k},
+          swap ? w : x,
+          swap ? x : w,
+          reinterpret_cast<const float*>(group.bias),
+          group.y.data,
+          group.y.row_bytes / 2};
+}
+
+// An array on the device for each field of a Piece.
+struct Table {
+  struct Operands {
+    const void** data;
+    int64_t* stride;
+    const float** scales;
+    ScaleLayout* layout;
+  };
+
+  int32_t size;
+  Sizes* sizes;
+  Operands a, b;
+  const float** bias;
+  void** y;
+  int64_t* y_stride;
+};
+
+// For the groups of a split. Clamps their sizes, and flags that.
+Table build_table(const gpu::Queue& queue, const SplitGemm& gemm, bool swap);
+Table build_table(const gpu::Queue& queue, std::span<const Piece> pieces);
+
+}  // namespace genai_ops::cutlass_ops

@@ -1,0 +1,30 @@
+// Our own GEMM, for any NVIDIA GPU since sm_80. It takes every problem: it is all that GPUs without
+// Hopper's instructions have, and on Hopper it does what TMA cannot, and decoding without FP8 X.
+#pragma once
+
+#include "gpu_ops/gemm/parts.h"
+
+namespace genai_ops::gpu {
+
+// The nearest form that the kernel reads.
+constexpr Form portable_form(const Outline& p) {
+  const ScaleBlocks blocks = p.blocks.depth ? p.blocks : ScaleBlocks{};
+  const bool as_given =
+      p.x_dtype == Dtype::i8 ||
+      (p.w_dtype == Dtype::e4m3fn && (p.x_dtype == Dtype::e4m3fn || p.x_dtype == Dtype::bf16));
+  return as_given ? Form{p.x_dtype, p.w_dtype, blocks, false}
+                  : Form{Dtype::bf16, Dtype::bf16, blocks, false};
+}
+
+// Writes a staged GEMM's results from `first_column` on, in any type and at any alignment.
+void launch_portable(const Queue& queue, const SplitGemm& gemm, float factor,
+                     int64_t first_column = 0);
+
+inline void portable_gemm(const Queue& queue, const GemmProblem& problem,
+                          std::span<SplitGemm> parts) {
+  const float factor =
+      stage_inputs(queue, problem, parts, portable_form(outline_of(problem, parts)));
+  for (const SplitGemm& part : parts) launch_portable(queue, part, factor);
+}
+
+}  // namespace genai_ops::gpu
