@@ -9,8 +9,8 @@ if(sm_90a IN_LIST codes)
   set(tiles sm_90a)
 endif()
 # The driver compiles this for a GPU that is newer than any in the list.
-if(sm_89 IN_LIST codes)
-  list(APPEND codes compute_89)
+if(sm_80 IN_LIST codes)
+  list(APPEND codes compute_80)
 endif()
 
 run_tool(instances generate cutlass ${tiles} ${PROJECT_BINARY_DIR}/generated/cutlass)

@@ -5,12 +5,14 @@
 
 #include "cutlass_ops/device.h"
 #include "cutlass_ops/select.h"
+#include "cutlass_ops/table.h"
 #include "gpu_ops/gemm/portable.h"
 
 namespace genai_ops::cutlass_ops {
 namespace {
 
 using gpu::Queue;
+static_assert(kScaleBlock == kGroupwiseSide);
 
 void launch(const Queue& queue, const Device& device, const Instance& instance, bool is_split,
             std::span<const SplitGemm> parts, gpu::Finish finish) {
@@ -20,7 +22,8 @@ void launch(const Queue& queue, const Device& device, const Instance& instance, 
   const Table table = !needs_table(instance.family) ? Table{}
                       : is_split                    ? build_table(queue, parts[0], swap)
                                                     : build_table(queue, pieces);
-  instance.launch({pieces[0], table, finish, queue, device.multiprocessors});
+  instance.launch({pieces[0], table, finish, queue.device(), device.multiprocessors, queue.stream(),
+                   [&](int64_t bytes) { return queue.allocate(bytes); }});
 }
 
 void gemm(const Queue& queue, const GemmProblem& problem) {

@@ -53,8 +53,8 @@ using EpilogueSchedule =
 // Scales that lie row after row are loaded without TMA, and so suit any number of rows.
 template <int kRowsOfA, int kRowsOfB>
 using BlockScales =
-    cutlass::detail::Sm90BlockwiseScaleConfig<kRowsOfA, kRowsOfB, kGroupwiseSide,
-                                              cute::GMMA::Major::K, cute::GMMA::Major::K>;
+    cutlass::detail::Sm90BlockwiseScaleConfig<kRowsOfA, kRowsOfB, kScaleBlock, cute::GMMA::Major::K,
+                                              cute::GMMA::Major::K>;
 
 // One fp32 for each row of A, or of B. `Element` is a pointer for a table of such vectors.
 template <bool kOfA, class TileShape, class Element>

@@ -1,10 +1,11 @@
 // An instance is one CUTLASS kernel with one tile. The build makes one from each row of
-// tiles/sm_90a.toml.
+// tiles/sm_90a.toml. Instances include nothing of core/, so that no change there rebuilds them.
 #pragma once
 
+#include <functional>
 #include <span>
 
-#include "cutlass_ops/table.h"
+#include "cutlass_ops/piece.h"
 #include "gpu_ops/gemm/finish.h"
 
 namespace genai_ops::cutlass_ops {
@@ -30,6 +31,8 @@ constexpr bool has_block_scales(Family family) {
   return family == Family::blockwise || family == Family::blockwise_grouped;
 }
 
+inline constexpr int kScaleBlock = 128;  // Of K, and of the rows of W.
+
 enum class Schedule : int32_t { pingpong, cooperative };
 
 // M counts rows of X and N rows of W, whichever of them is CUTLASS's A.
@@ -45,8 +48,9 @@ struct Work {
   Piece piece;  // For a grouped instance, only which vectors there are.
   Table table;
   gpu::Finish finish;
-  const gpu::Queue& queue;
-  int32_t multiprocessors;
+  int32_t device, multiprocessors;
+  void* stream;
+  std::function<void*(int64_t bytes)> allocate;
 };
 
 struct Instance {

@@ -1,38 +1,13 @@
-// GEMMs as CUTLASS takes them. Kernels write a grouped instance's table, so that no call copies
+// Makes pieces of a staged GEMM. Kernels write a grouped instance's table, so that no call copies
 // from the host or waits for the device, and a captured graph follows new group sizes.
 #pragma once
 
 #include <span>
 
+#include "cutlass_ops/piece.h"
 #include "gpu_ops/gemm/staging.h"
 
 namespace genai_ops::cutlass_ops {
-
-// CUTLASS multiplies A [M, K] by B [N, K].
-struct Sizes {
-  int32_t m, n, k;
-};
-
-// The numbers of CUTLASS's layout for block scales that lie row after row.
-struct ScaleLayout {
-  int32_t down, along, batches, row_stride, batch_stride;
-};
-
-struct Operand {
-  const void* data;
-  int64_t stride;  // In elements.
-  const float* scales;
-  ScaleLayout layout;
-};
-
-// Everything is aligned to 16 bytes, and so are K and the rows of Y.
-struct Piece {
-  Sizes sizes;
-  Operand a, b;
-  const float* bias;
-  void* y;
-  int64_t y_stride;
-};
 
 // One of a staged GEMM's groups. One with nothing to multiply has no tiles.
 GENAI_ANYWHERE inline Piece piece_of(const SplitGemm& gemm, const GemmGroup& group, bool swap) {
@@ -56,23 +31,6 @@ GENAI_ANYWHERE inline Piece piece_of(const SplitGemm& gemm, const GemmGroup& gro
           group.y.data,
           group.y.row_bytes / 2};
 }
-
-// An array on the device for each field of a Piece.
-struct Table {
-  struct Operands {
-    const void** data;
-    int64_t* stride;
-    const float** scales;
-    ScaleLayout* layout;
-  };
-
-  int32_t size;
-  Sizes* sizes;
-  Operands a, b;
-  const float** bias;
-  void** y;
-  int64_t* y_stride;
-};
 
 // For the groups of a split. Clamps their sizes, and flags that.
 Table build_table(const gpu::Queue& queue, const SplitGemm& gemm, bool swap);

@@ -1,6 +1,7 @@
 // From a Work to a kernel's arguments.
 #pragma once
 
+#include <cstring>
 #include <stdexcept>
 
 #include "cutlass_ops/families/kernel.h"
@@ -21,7 +22,7 @@ class ArgumentsFor {
       set_sizes(work.piece.sizes);
       set_fields(work.piece, work.finish);
     }
-    made.hw_info.device_id = work.queue.device();
+    made.hw_info.device_id = work.device;
     made.hw_info.sm_count = work.multiprocessors;
     if (!Kernel::can_implement(made)) {
       throw std::logic_error("CUTLASS refuses the problem, which is a fault in cutlass_ops/");
@@ -45,7 +46,7 @@ class ArgumentsFor {
   template <class Shape, class Stride>
   static void set(cute::Layout<Shape, Stride>& layout, const ScaleLayout& numbers) {
     static_assert(sizeof(layout) == sizeof(numbers));
-    layout = read<cute::Layout<Shape, Stride>>(reinterpret_cast<const uint8_t*>(&numbers));
+    std::memcpy(static_cast<void*>(&layout), &numbers, sizeof(layout));
   }
 
   void set_table(const Table& table) {
@@ -60,7 +61,7 @@ class ArgumentsFor {
     // Walking the tiles in bands keeps both operands in L2. A band that did not divide them would
     // add empty ones.
     const auto clusters = [](int size, int tile, int cluster) {
-      return ceil_div(size, tile * cluster);
+      return cute::ceil_div(size, tile * cluster);
     };
     const typename C::TileShape tile;
     const typename C::Cluster cluster;

@@ -48,7 +48,8 @@ struct AddBiasAndRound {
     CUTLASS_PRAGMA_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const float value = values[i];
-      const uint32_t bits = read<uint32_t>(reinterpret_cast<const uint8_t*>(&value));
+      uint32_t bits;
+      memcpy(&bits, &value, sizeof(bits));
       result[i] =
           compat::Bf16::bitcast(rounding.output == gpu::Output::f16 ? cutlass::half_t(value).raw()
                                 : rounding.output == gpu::Output::f32_high ? bits >> 16

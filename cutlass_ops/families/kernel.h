@@ -33,7 +33,7 @@ struct Choices {
   // A pointer asks for one of each for every group.
   template <class T>
   using EachGroup = Either<kGrouped, T*, T>;
-  using Blocks = compat::BlockScales<kSwap ? kGroupwiseSide : 1, kSwap ? 1 : kGroupwiseSide>;
+  using Blocks = compat::BlockScales<kSwap ? kScaleBlock : 1, kSwap ? 1 : kScaleBlock>;
   template <class Order, class Scales>
   using Layout =
       Either<kBlockScaled, cute::tuple<EachGroup<Order>, EachGroup<Scales>>, EachGroup<Order>>;

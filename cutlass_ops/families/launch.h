@@ -11,8 +11,8 @@ void launch(const char* /*name*/, const Work& work) {
   using Launcher = compat::Launcher<typename ArgumentsFor<C>::Kernel>;
   const size_t bytes = Launcher::get_workspace_size(arguments.made);
   const cutlass::Status status =
-      Launcher{}.run(arguments.made, bytes ? work.queue.allocate(bytes) : nullptr,
-                     static_cast<cudaStream_t>(work.queue.stream()));
+      Launcher{}.run(arguments.made, bytes ? work.allocate(bytes) : nullptr,
+                     static_cast<cudaStream_t>(work.stream));
   if (status == cutlass::Status::kSuccess) return;
   throw std::runtime_error(std::string("CUTLASS could not launch its kernel: ") +
                            cutlassGetStatusString(status));

@@ -25,6 +25,7 @@ struct Tiling {
 // Sharing out K gives even a small weight enough loads in flight to fill the memory bus.
 using ForDecoding = Tiling<1, 2, 1, 1, 8, 4>;
 using ForPrefill = Tiling<4, 4, 2, 2, 1, 1>;
+using ForBlockScales = Tiling<2, 4, 2, 2, 1, 1>;  // They need registers too.
 
 template <Dtype kType>
 struct Run {
@@ -223,19 +224,17 @@ void portable_kernel(SplitGemm gemm, float factor, int64_t first_column, int32_t
   }
 }
 
-template <class T>
+constexpr Dtype kFp8 = Dtype::e4m3fn, kBf16 = Dtype::bf16;
+
+template <class T, bool kBlockScaled>
 void launch_tiled(const Queue& queue, const SplitGemm& gemm, float factor, int64_t first_column,
                   int64_t m, int64_t n) {
-  constexpr Dtype kFp8 = Dtype::e4m3fn, kBf16 = Dtype::bf16;
-  const bool narrow_x = gemm.x_dtype == kFp8;
-  auto kernel = narrow_x               ? portable_kernel<T, kFp8, kFp8, false>
-                : gemm.w_dtype == kFp8 ? portable_kernel<T, kBf16, kFp8, false>
-                                       : portable_kernel<T, kBf16, kBf16, false>;
-  if (gemm.blocks.depth) {
-    kernel =
-        narrow_x ? portable_kernel<T, kFp8, kFp8, true> : portable_kernel<T, kBf16, kBf16, true>;
+  auto kernel = gemm.x_dtype == kFp8 ? portable_kernel<T, kFp8, kFp8, kBlockScaled>
+                                     : portable_kernel<T, kBf16, kBf16, kBlockScaled>;
+  if constexpr (!kBlockScaled) {
+    if (gemm.x_dtype != gemm.w_dtype) kernel = portable_kernel<T, kBf16, kFp8, false>;
+    if (gemm.x_dtype == Dtype::i8) kernel = portable_kernel<T, Dtype::i8, Dtype::i8, false>;
   }
-  if (gemm.x_dtype == Dtype::i8) kernel = portable_kernel<T, Dtype::i8, Dtype::i8, false>;
   launch(queue, kernel, {ceil_div(m, T::kM) * ceil_div(n, T::kN), gemm.split.count}, T::kThreads,
          gemm, factor, first_column, queue.clamp_flag());
 }
@@ -249,8 +248,11 @@ void launch_portable(const Queue& queue, const SplitGemm& gemm, float factor,
   const int64_t n =
       ceil_div(gemm.whole.n - first_column, split.cut == Cut::columns ? split.count : 1);
   const bool decodes = m <= 2 * ForDecoding::kM || n <= ForDecoding::kN;
-  (decodes ? launch_tiled<ForDecoding> : launch_tiled<ForPrefill>)(queue, gemm, factor,
-                                                                   first_column, m, n);
+  const auto launcher =
+      gemm.blocks.depth
+          ? (decodes ? launch_tiled<ForDecoding, true> : launch_tiled<ForBlockScales, true>)
+          : (decodes ? launch_tiled<ForDecoding, false> : launch_tiled<ForPrefill, false>);
+  launcher(queue, gemm, factor, first_column, m, n);
 }
 
 }  // namespace genai_ops::gpu

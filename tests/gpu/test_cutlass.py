@@ -114,7 +114,7 @@ def test_cutlass_runs_on_the_calls_stream(hopper, monkeypatch):
 def test_the_machine_code(hopper):
     usages = nvidia_kernels.linked_usage(BUILD)
     assert list(nvidia_kernels.problems(usages)) == []
-    assert {u.architecture for u in usages if u.unit == "portable"} == {"sm_80", "sm_89", "sm_90a"}
+    assert {u.architecture for u in usages if u.unit == "portable"} == {"sm_80", "sm_90a"}
     first = next(usage for usage in usages if usage.unit == ROWS[0].name)
     others = [usage for usage in usages if usage is not first]
     assert list(nvidia_kernels.problems(others)) == [f"{first.unit} is not in the library"]
@@ -139,7 +139,7 @@ def test_info_without_a_driver(hopper, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("built", "served"),
     [
-        ("sm_80;sm_89;sm_90a;compute_89", ["80", "86", "89", "90", "120"]),
+        ("sm_80;sm_90a;compute_80", ["80", "86", "89", "90", "120"]),
         ("sm_80", ["80", "86", "89"]),
         ("sm_90a", ["90"]),
     ],

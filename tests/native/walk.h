@@ -58,7 +58,7 @@ void walk_group(const Arguments& arguments, int group, int m, int n, int k) {
       gathered<Sum>(own(loop.ptr_A), tma_layout(own(loop.ptr_A), own(loop.dA), m, k), m, k);
   const auto b =
       gathered<Sum>(own(loop.ptr_B), tma_layout(own(loop.ptr_B), own(loop.dB), n, k), n, k);
-  const int block = C::kBlockScaled ? kGroupwiseSide : k, blocks = ceil_div(k, block);
+  const int block = C::kBlockScaled ? kScaleBlock : k, blocks = cute::ceil_div(k, block);
   std::vector<float> a_scales, b_scales;
   if constexpr (C::kBlockScaled) {
     // Some kernels read the layouts that they are given, and some work them out from the sizes.
@@ -99,14 +99,14 @@ void launch(const char* name, const Work& work) {
   using Kernel = typename ArgumentsFor<C>::Kernel;
   const auto arguments = ArgumentsFor<C>(work).made;
   const auto parameters = Kernel::to_underlying_arguments(
-      arguments, work.queue.allocate(Kernel::get_workspace_size(arguments)));
+      arguments, work.allocate(Kernel::get_workspace_size(arguments)));
   const dim3 grid = Kernel::get_grid_shape(parameters);
   const typename C::Cluster cluster;
   if (grid.x * grid.y == 0 || grid.x % cute::get<0>(cluster) || grid.y % cute::get<1>(cluster)) {
     throw std::logic_error("the grid is not made of whole clusters");
   }
   static_assert(Kernel::SharedStorageSize <= 227 << 10, "Hopper has no more shared memory");
-  if (!sim_record_launch(name, work.queue.stream())) return;
+  if (!sim_record_launch(name, work.stream)) return;
   if constexpr (C::kGrouped) {
     for (int group = 0; group < arguments.problem_shape.groups(); ++group) {
       auto sizes = arguments.problem_shape.get_problem_shape(group);
