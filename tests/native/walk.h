@@ -70,7 +70,7 @@ void walk_group(const Arguments& arguments, int group, int m, int n, int k) {
     a_scales = gathered<float>(own(loop.ptr_SFA), own(loop.layout_SFA), m, k, block);
     b_scales = gathered<float>(own(loop.ptr_SFB), own(loop.layout_SFB), n, k, block);
   }
-  compat::Bf16* const y = own(arguments.epilogue.ptr_D);
+  auto* const y = const_cast<compat::Bf16*>(own(arguments.epilogue.ptr_D));
   const auto y_layout = tma_layout(y, own(arguments.epilogue.dD), m, n);
   const auto& [scaled, bias, rounding] = arguments.epilogue.thread;
   for (int64_t i = 0; i < m; ++i) {
