@@ -1,5 +1,5 @@
-// Views of memory, as the problem descriptors hold them. None promises any alignment, not even the
-// element's own.
+// Views of memory, as the problem descriptors hold them. On the host none promises any
+// alignment, not even the element's own.
 #pragma once
 
 #include <cstdint>
@@ -12,16 +12,26 @@ namespace genai_ops {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b > 0); }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// An NVIDIA GPU would move an element of unknown alignment byte by byte, so the core refuses
+// tensors there that are not aligned.
 template <class T>
 GENAI_ANYWHERE static inline T read(const uint8_t* array, int64_t index = 0) {
+#ifdef __CUDA_ARCH__
+  return reinterpret_cast<const T*>(array)[index];
+#else
   T value;
   __builtin_memcpy(&value, array + index * int64_t{sizeof(T)}, sizeof(T));
   return value;
+#endif
 }
 
 template <class T>
 GENAI_ANYWHERE static inline void write(uint8_t* array, int64_t index, T value) {
+#ifdef __CUDA_ARCH__
+  reinterpret_cast<T*>(array)[index] = value;
+#else
   __builtin_memcpy(array + index * int64_t{sizeof(T)}, &value, sizeof(T));
+#endif
 }
 
 // Rows of adjacent elements. An empty matrix may have no data.
@@ -60,6 +70,17 @@ struct Counts {
   GENAI_ANYWHERE int64_t clamped(int64_t index, int64_t least, int64_t most) const {
     const int64_t value = (*this)[index];
     return value < least ? least : value > most ? most : value;
+  }
+};
+
+// The same, to write to.
+struct Integers {
+  uint8_t* data;
+  Dtype dtype;
+
+  GENAI_ANYWHERE int64_t operator[](int64_t index) const { return Counts{data, dtype}[index]; }
+  GENAI_ANYWHERE void set(int64_t index, int64_t value) const {
+    dtype == Dtype::i32 ? write(data, index, int32_t(value)) : write(data, index, value);
   }
 };
 

@@ -3,23 +3,25 @@
 
 #include <cstdint>
 
+#include "core/bucketize.h"
 #include "core/problems.h"
+#include "core/tbe.h"
 
 namespace genai_ops {
 
 // Raise this with any change to this file or to the descriptors.
-inline constexpr int32_t kBackendAbi = 2;
+inline constexpr int32_t kBackendAbi = 3;
 
 // Where a call runs.
 struct Launch {
-  const void* target;  // Backend::target.
-  int32_t threads;     // How many host threads the call may use.
+  const void* target;             // Backend::target.
+  int32_t threads;                // How many host threads the call may use.
+  int32_t* clamp_flag = nullptr;  // On the device. A kernel that clamps a count sets it to 1.
+  const char* choice = "";        // One of Backend::choices, to use wherever it can run.
 
   // The rest is for GPUs.
   int32_t device = 0;
   void* stream = nullptr;
-  int32_t* clamp_flag = nullptr;  // On the device. A kernel that clamps a count sets it to 1.
-  const char* choice = "";        // One of Backend::choices, to use wherever it can run.
   // Gives memory, aligned to 64 bytes, for what this call puts on the stream; or null.
   uint8_t* (*allocate)(void* caller, int64_t bytes) = nullptr;
   void (*warn)(void* caller, const char* message) = nullptr;
@@ -41,6 +43,9 @@ struct Backend {
   Entry<QuantizeProblem> quantize;
   Entry<DequantizeProblem> dequantize;
   Entry<SiluMulProblem> silu_mul;
+  Entry<TbeProblem> tbe;
+  Entry<BucketizeProblem> bucketize;
+  Entry<PermuteProblem> bucketized_permute;
 };
 
 // The one exported symbol. It fills `backend` for the best usable target up to `limit`, where ""

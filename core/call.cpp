@@ -53,6 +53,9 @@ Tensor Call::tensor(nb::handle object, const char* name, Dtypes allowed, const c
                                ", but must be " + choices(allowed) + dtype_hint);
   }
   if (!tensor.data() && tensor.count() > 0) fail(tensor.label() + " has no memory behind it");
+  if (!tensor.is_cpu() && reinterpret_cast<uintptr_t>(tensor.data()) % size_of(tensor.dtype())) {
+    fail(tensor.label() + " starts at an address that is not a multiple of its elements' size");
+  }
   return tensor;
 }
 
@@ -128,12 +131,17 @@ void Call::check_counts(const Tensor& counts, CountsCheck check) const {
   late_checks_.emplace_front(counts, std::move(check));
 }
 
+void Call::check_if_flagged(const Tensor& counts, CountsCheck check) const {
+  if (route().is_gpu()) return check_counts(counts, std::move(check));
+  late_checks_.emplace_front(counts, std::move(check));
+}
+
 void Call::finish_launch(const char* error) const {
   if (error) raise(PyExc_RuntimeError, error);
   if (!route_->warning.empty()) warn(std::exchange(route_->warning, {}));
   if (late_checks_.empty() || !route_->take_clamp_flag()) return;
   for (const auto& [counts, check] : late_checks_) {
-    check(Tensor(counts.object().attr("cpu")(), counts.name()));
+    check(counts.on_host());
   }
 }
 

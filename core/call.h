@@ -17,6 +17,7 @@ inline constexpr Dtype kFp8[] = {Dtype::e4m3fn, Dtype::e4m3fnuz, Dtype::e5m2, Dt
 inline constexpr Dtype kFloats[] = {Dtype::bf16, Dtype::f16, Dtype::f32};
 inline constexpr Dtype kBf16[] = {Dtype::bf16};
 inline constexpr Dtype kInt8[] = {Dtype::i8};
+inline constexpr Dtype kBytes[] = {Dtype::u8};
 inline constexpr Dtype kF32[] = {Dtype::f32};
 inline constexpr Dtype kIndices[] = {Dtype::i32, Dtype::i64};
 
@@ -52,6 +53,10 @@ class Call {
   // without waiting, so they are checked only in debug mode, after a kernel has had to clamp them.
   using CountsCheck = std::function<void(const Tensor&)>;
   void check_counts(const Tensor& counts, CountsCheck check) const;
+  // For a check that would cost as much as the op. The CPU's kernel flags bad counts too.
+  void check_if_flagged(const Tensor& counts, CountsCheck check) const;
+  // Whether the host may wait for the device, which it may not while a graph is being captured.
+  bool can_wait() const { return route().can_wait; }
 
   template <class Problem>
   void launch(Entry<Problem> Backend::* entry, const Problem& problem) const {

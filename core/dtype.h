@@ -17,22 +17,27 @@ enum class Dtype : int32_t {
   i8,
   i32,
   i64,
+  u8,
+  b8,
+  f64,
   other
 };
 
 constexpr bool is_fp8(Dtype dtype) { return dtype <= Dtype::e5m2fnuz; }
 
 constexpr int64_t size_of(Dtype dtype) {
-  if (is_fp8(dtype) || dtype == Dtype::i8) return 1;
+  if (is_fp8(dtype) || dtype == Dtype::i8 || dtype == Dtype::u8 || dtype == Dtype::b8) return 1;
   if (dtype == Dtype::bf16 || dtype == Dtype::f16) return 2;
-  return dtype == Dtype::i64 ? 8 : 4;
+  return dtype == Dtype::i64 || dtype == Dtype::f64 ? 8 : 4;
 }
 
 // As torch has it.
 constexpr const char* name_of(Dtype dtype) {
   constexpr const char* kNames[] = {
-      "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "bfloat16",
-      "float16",       "float32",         "int8",        "int32",           "int64"};
+      "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
+      "bfloat16",      "float16",         "float32",     "int8",
+      "int32",         "int64",           "uint8",       "bool",
+      "float64"};
   static_assert(sizeof(kNames) / sizeof(*kNames) == int(Dtype::other));
   return kNames[int(dtype)];
 }

@@ -32,4 +32,6 @@ NB_MODULE(_core, module) {
   bind_block_quantizers(module);
   bind_whole_quantizers(module);
   bind_pointwise(module);
+  bind_tbe(module);
+  bind_bucketize(module);
 }

@@ -14,6 +14,8 @@ void bind_row_quantizers(nanobind::module_& module);
 void bind_block_quantizers(nanobind::module_& module);
 void bind_whole_quantizers(nanobind::module_& module);
 void bind_pointwise(nanobind::module_& module);
+void bind_tbe(nanobind::module_& module);
+void bind_bucketize(nanobind::module_& module);
 
 // An argument that may be None. A missing tensor then gets our error message, not nanobind's.
 inline auto required(const char* name) { return nanobind::arg(name).none(); }

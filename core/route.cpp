@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <utility>
+
 namespace genai_ops {
 namespace {
 
@@ -34,6 +36,7 @@ Route::Route(nb::object resolved, nb::handle tensor)
   backend = nb::cast<const Backend*>(is_bare ? nb::handle(resolved_) : next());
   fp8 = backend->fp8;
   launch_ = {backend->target, torch_thread_count()};
+  launch_.clamp_flag = &host_flag_;
   if (is_bare) return;
   if (const nb::handle dtype = next(); !dtype.is_none()) fp8 = dtype_of(dtype);
   launch_.device = nb::cast<int32_t>(next());
@@ -44,7 +47,8 @@ Route::Route(nb::object resolved, nb::handle tensor)
         reinterpret_cast<int32_t*>(nb::cast<uintptr_t>(clamp_flag_.attr("data_ptr")()));
   }
   hides_counts = nb::cast<bool>(next());
-  debug = nb::cast<bool>(next()) && launch_.clamp_flag;
+  can_wait = nb::cast<bool>(next());
+  debug = nb::cast<bool>(next()) && can_wait;
   launch_.choice = nb::cast<const char*>(next());
   launch_.allocate = allocate;
   launch_.warn = [](void* route, const char* text) { static_cast<Route*>(route)->warning = text; };
@@ -63,7 +67,8 @@ uint8_t* Route::allocate(void* route, int64_t bytes) {
   }
 }
 
-bool Route::take_clamp_flag() const {
+bool Route::take_clamp_flag() {
+  if (!is_gpu()) return std::exchange(host_flag_, 0);
   const bool was_set = nb::cast<int>(clamp_flag_.attr("item")());
   if (was_set) clamp_flag_.attr("zero_")();
   return was_set;

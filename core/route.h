@@ -38,12 +38,13 @@ class Route {
   }
 
   // Waits for the device, and clears the flag.
-  bool take_clamp_flag() const;
+  bool take_clamp_flag();
+  bool is_gpu() const { return launch_.clamp_flag != &host_flag_; }
 
   const Backend* backend;
   Dtype fp8;                  // What the quantizers give by default.
   bool hides_counts = false;  // Treat counts as a GPU's, even where they are on the host.
-  bool debug = false;
+  bool debug = false, can_wait = true;
   std::string warning;
 
  private:
@@ -52,6 +53,7 @@ class Route {
   nb::object resolved_, clamp_flag_;
   nb::handle tensor_;
   Launch launch_;
+  int32_t host_flag_ = 0;
   std::vector<Tensor> workspace_;
   std::exception_ptr allocation_error_;
 };

@@ -66,6 +66,9 @@ class Tensor {
   Tensor reshaped(const Shape& shape) const;
   Tensor converted(Dtype dtype) const;
 
+  // Waits for the device.
+  Tensor on_host() const { return is_cpu_ ? *this : Tensor(object_.attr("cpu")(), name_); }
+
  private:
   Tensor() = default;
   void make_contiguous();

@@ -1,7 +1,8 @@
 add_library(cpu_ops SHARED
   backend.cpp memory.cpp isa/detect.cpp
   gemm/gemm.cpp gemm/groups.cpp gemm/select.cpp gemm/widen_x.cpp gemm/workspace.cpp
-  quantize/pointwise.cpp quantize/quantize.cpp quantize/whole.cpp)
+  quantize/pointwise.cpp quantize/quantize.cpp quantize/whole.cpp
+  tbe/lookup.cpp bucketize/bucketize.cpp bucketize/permute.cpp)
 set_target_properties(cpu_ops PROPERTIES SUFFIX .so)
 target_link_libraries(cpu_ops PRIVATE genai_ops_options)
 
@@ -12,7 +13,7 @@ else()
   message(WARNING "The compiler has no OpenMP, so the CPU kernels will use one thread.")
 endif()
 
-# Only an instruction set's own kernels.cpp gets its flags; the rest must run on any CPU.
+# Only an instruction set's own folder gets its flags; the rest must run on any CPU.
 set(avx2_flags -mavx2 -mfma -mf16c)
 set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 set(avx512vnni_flags ${avx512_flags} -mavx512vnni)
@@ -37,8 +38,9 @@ foreach(isa IN LISTS instruction_sets)
     # GCC 12 warns about the deliberately undefined values in its own intrinsics.
     list(APPEND flags -Wno-uninitialized -Wno-maybe-uninitialized)
   endif()
-  target_sources(cpu_ops PRIVATE isa/${isa}/kernels.cpp)
-  set_source_files_properties(isa/${isa}/kernels.cpp PROPERTIES COMPILE_OPTIONS "${flags}")
+  file(GLOB sources isa/${isa}/*.cpp)
+  target_sources(cpu_ops PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "${flags}")
 endforeach()
 
 install(TARGETS cpu_ops LIBRARY DESTINATION genai_ops)

@@ -10,7 +10,12 @@ namespace {
 template <auto kSolve, class Problem>
 const char* entry(const Launch* launch, const Problem* problem) {
   return error_of([&] {
-    kSolve(*static_cast<const cpu::Kernels*>(launch->target), *problem, launch->threads);
+    const cpu::Kernels& kernels = *static_cast<const cpu::Kernels*>(launch->target);
+    if constexpr (requires { kSolve(kernels, *problem, *launch); }) {
+      kSolve(kernels, *problem, *launch);
+    } else {
+      kSolve(kernels, *problem, launch->threads);
+    }
   });
 }
 
@@ -25,11 +30,14 @@ const char* genai_ops_open(int32_t abi, const char* limit, Backend* backend) {
                 .variant = set.variant,
                 .threaded = cpu::kThreaded,
                 .fp8 = Dtype::e4m3fn,
-                .choices = "",
+                .choices = cpu::kTbeChoices,
                 .gemm = entry<cpu::gemm>,
                 .quantize = entry<cpu::quantize>,
                 .dequantize = entry<cpu::dequantize>,
-                .silu_mul = entry<cpu::silu_mul>};
+                .silu_mul = entry<cpu::silu_mul>,
+                .tbe = entry<cpu::tbe>,
+                .bucketize = entry<cpu::bucketize>,
+                .bucketized_permute = entry<cpu::bucketized_permute>};
   });
 }
 

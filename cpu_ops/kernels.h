@@ -3,6 +3,7 @@
 
 #include "cpu_ops/gemm/kernels.h"
 #include "cpu_ops/quantize/kernels.h"
+#include "cpu_ops/tbe/kernels.h"
 
 namespace genai_ops::cpu {
 
@@ -10,6 +11,7 @@ struct Kernels {
   const GemmKernels& floats;    // For FP8 and bf16 operands.
   const GemmKernels& integers;  // For int8 operands.
   const QuantizeKernels& quantize;
+  const TbeKernels& tbe;
 };
 
 extern const GemmKernels kGenericFloats, kAvx2Floats, kZenFloats, kAvx512Floats, kAvx512Bf16Floats,
@@ -17,5 +19,6 @@ extern const GemmKernels kGenericFloats, kAvx2Floats, kZenFloats, kAvx512Floats,
 extern const GemmKernels kGenericIntegers, kAvx2Integers, kAvx512Integers, kVnniIntegers,
     kAmxIntegers;
 extern const QuantizeKernels kGenericQuantize, kAvx2Quantize, kAvx512Quantize;
+extern const TbeKernels kGenericTbe, kAvx2Tbe, kAvx512Tbe;
 
 }  // namespace genai_ops::cpu

@@ -1,17 +1,14 @@
 #include "cpu_ops/memory.h"
 
-#include <sys/mman.h>
-
 #include <cstdlib>
 #include <memory>
 #include <new>
 
+#include "core/huge_pages.h"
 #include "cpu_ops/kernels.h"
 
 namespace genai_ops::cpu {
 namespace {
-
-constexpr int64_t kHugePage = 2 << 20;
 
 #ifdef __SANITIZE_ADDRESS__
 constexpr int64_t kLargestKept = 0;  // Space left over from a larger call would hide an overrun.
@@ -37,9 +34,7 @@ Scratch::Scratch(int64_t bytes) {
     kept.data.reset(static_cast<uint8_t*>(std::aligned_alloc(alignment, size)));
     if (!kept.data) throw std::bad_alloc();
     kept.bytes = size;
-#ifdef MADV_HUGEPAGE
-    if (alignment == kHugePage) madvise(kept.data.get(), size, MADV_HUGEPAGE);
-#endif
+    use_huge_pages(kept.data.get(), size);
   }
   data_ = kept.data.get();
 }

@@ -1,7 +1,7 @@
 // The CPU's solver for each problem descriptor.
 #pragma once
 
-#include "core/problems.h"
+#include "core/backend.h"
 #include "cpu_ops/kernels.h"
 
 namespace genai_ops::cpu {
@@ -10,5 +10,11 @@ void gemm(const Kernels& kernels, const GemmProblem& problem, int threads);
 void quantize(const Kernels& kernels, const QuantizeProblem& problem, int threads);
 void dequantize(const Kernels& kernels, const DequantizeProblem& problem, int threads);
 void silu_mul(const Kernels& kernels, const SiluMulProblem& problem, int threads);
+void tbe(const Kernels& kernels, const TbeProblem& problem, const Launch& launch);
+void bucketize(const Kernels&, const BucketizeProblem& problem, int threads);
+void bucketized_permute(const Kernels&, const PermuteProblem& problem, const Launch& launch);
+
+// How many rows ahead a lookup may be asked to prefetch.
+inline constexpr const char* kTbeChoices = "prefetch4 prefetch8 prefetch16 prefetch32 prefetch64";
 
 }  // namespace genai_ops::cpu

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "core/entry.h"
+#include "gpu_ops/bucketize/bucketize.h"
 #include "gpu_ops/quantize/candidates.h"
 #include "gpu_ops/quantize/ops.h"
+#include "gpu_ops/tbe/tbe.h"
 
 namespace genai_ops::gpu {
 
@@ -23,6 +25,7 @@ const char* open(int32_t abi, Backend* backend, const Kernels& gemm_kernels,
       std::string names;
       for (const auto& kernel : gemm_kernels) names += kernel.name + std::string(" ");
       for (const auto& kernel : candidates()) names += kernel.name + std::string(" ");
+      for (const auto& kernel : kUnrolls) names += kernel.name + std::string(" ");
       return names + other_kernel;
     }();
     *backend = {.target = nullptr,
@@ -34,7 +37,10 @@ const char* open(int32_t abi, Backend* backend, const Kernels& gemm_kernels,
                 .gemm = entry<kGemm>,
                 .quantize = entry<quantize>,
                 .dequantize = entry<dequantize>,
-                .silu_mul = entry<silu_mul>};
+                .silu_mul = entry<silu_mul>,
+                .tbe = entry<tbe>,
+                .bucketize = entry<bucketize>,
+                .bucketized_permute = entry<bucketized_permute>};
   });
 }
 

@@ -8,10 +8,10 @@
 
 namespace genai_ops::gpu {
 
-// Of the 4096 bytes that a kernel's arguments may take, it leaves 512.
+// A kernel's arguments may take 4096 bytes, of which HIP wants 256.
 template <class Item>
 struct Batch {
-  Item items[3584 / sizeof(Item)];
+  Item items[3328 / sizeof(Item)];
 };
 
 // Calls launch(a batch, the index of its first item, how many it holds).

@@ -1,6 +1,8 @@
 // Elements in registers: loads, stores, and conversions to and from fp32.
 #pragma once
 
+#include <type_traits>
+
 #include "gpu_ops/platform.h"
 
 namespace genai_ops::gpu {
@@ -24,19 +26,22 @@ GENAI_DEVICE uint16_t bf16_bits(float value) {
 template <int kCount, int kSize>
 struct Packed {
   static constexpr int kBytes = kCount * kSize, kPerWord = 4 / kSize;
+  using Element =
+      std::conditional_t<kSize == 4, uint32_t, std::conditional_t<kSize == 2, uint16_t, uint8_t>>;
 
   GENAI_DEVICE static Packed load(const uint8_t* from) {
-    if constexpr (kCount > 1) return *reinterpret_cast<const Packed*>(from);
-    Packed one{};
-    __builtin_memcpy(one.words, from, kSize);
-    return one;
+    if constexpr (kCount > 1) {
+      return *reinterpret_cast<const Packed*>(from);
+    } else {
+      return {read<Element>(from)};
+    }
   }
 
   GENAI_DEVICE void store(uint8_t* to) const {
     if constexpr (kCount > 1) {
       *reinterpret_cast<Packed*>(to) = *this;
     } else {
-      __builtin_memcpy(to, words, kSize);
+      write(to, 0, Element(words[0]));
     }
   }
 
@@ -53,6 +58,20 @@ struct Packed {
 
 template <int kCount, Dtype kType>
 using Elements = Packed<kCount, size_of(kType)>;
+
+inline constexpr int kChunk = 16;
+using Chunk = Packed<kChunk, 1>;
+
+// In one load where that is possible. Zeros follow the last of `bytes_left`.
+GENAI_DEVICE Chunk load_chunk(const uint8_t* from, int64_t bytes_left) {
+  if (bytes_left >= kChunk && reinterpret_cast<uintptr_t>(from) % kChunk == 0) {
+    return Chunk::load(from);
+  }
+  Chunk chunk{};
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) chunk.set(i, i < bytes_left ? from[i] : 0);
+  return chunk;
+}
 
 // For bf16, fp16 and fp32.
 GENAI_DEVICE float value_of(Dtype dtype, uint32_t bits) {

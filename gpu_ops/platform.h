@@ -55,6 +55,26 @@ GENAI_DEVICE T from_lane_xor(T value, int mask) {
 #endif
 }
 
+template <class T>
+GENAI_DEVICE T from_lane(T value, int lane) {
+#ifdef __HIP__
+  return __shfl(value, lane, kWave);
+#else
+  return __shfl_sync(~0u, value, lane);
+#endif
+}
+
+// A bit for each lane that gives true. The whole wave must call it.
+GENAI_DEVICE uint64_t lanes_where(bool holds) {
+#ifndef __HIP__
+  return __ballot_sync(~0u, holds);
+#elif GENAI_OPS_WAVE == 64
+  return __builtin_amdgcn_ballot_w64(holds);
+#else
+  return __builtin_amdgcn_ballot_w32(holds);
+#endif
+}
+
 #ifdef __HIP__
 GENAI_DEVICE float f16_value(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 GENAI_DEVICE uint16_t f16_bits(float value) {

@@ -31,6 +31,10 @@ class Queue {
     if (!memory) throw std::bad_alloc();
     return memory;
   }
+  template <class T>
+  T* allocate_array(int64_t count) const {
+    return reinterpret_cast<T*>(allocate(count * sizeof(T)));
+  }
   void clear(uint8_t* memory, int64_t bytes) const;
 
  private:

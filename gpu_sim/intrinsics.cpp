@@ -92,6 +92,23 @@ void sim_read_first_lane(void* result, const void* value, uint32_t bytes, const 
       site, &exchange);
 }
 
+void sim_ballot(void* result, const uint8_t* holds, uint32_t bytes, const void* site) {
+  Exchange exchange{result, holds, bytes};
+  meet(
+      [](Wave wave) {
+        uint64_t bits = 0;
+        for (const Lane* lane : wave) {
+          if (lane)
+            bits |= uint64_t(*static_cast<const uint8_t*>(exchange_of(lane).value) & 1)
+                    << lane->number;
+        }
+        for (const Lane* lane : wave) {
+          if (lane) std::memcpy(exchange_of(lane).result, &bits, exchange_of(lane).bytes_or_lane);
+        }
+      },
+      site, &exchange);
+}
+
 // A lane that is not active gives 0.
 void sim_permute(uint32_t* result, const uint32_t* address, const uint32_t* value,
                  const void* site) {

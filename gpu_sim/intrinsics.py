@@ -56,6 +56,8 @@ def model_of(name: str, result: str, parameters: list[str]) -> Model | None:
         return Model("make_buffer", 4)
     if name.startswith("readfirstlane"):
         return Model("read_first_lane", 1, (size_of(result),), meets=True)
+    if name.startswith("ballot"):
+        return Model("ballot", 1, (size_of(result),), meets=True)
     plain = {
         "s.barrier": Model("barrier"),
         "implicitarg.ptr": Model("hidden_arguments"),

@@ -60,8 +60,8 @@ nb::object packed_linear(handle input, handle weight, handle weight_scale, handl
     call.fail(w_scale.label() + " does not fit the " + std::string(recipe) +
               " recipe, which needs " + to_text(Shape{down, along}));
   }
-  constexpr int64_t kBytes = sizeof(float);
-  gemm.group.w_scale = {w_scale.flat(), x_scale ? 0 : along * kBytes, kBytes};
+  constexpr int64_t kFloat = sizeof(float);
+  gemm.group.w_scale = {w_scale.flat(), x_scale ? 0 : along * kFloat, kFloat};
   if (x_scale) gemm.group.x_scale = {x_scale->data(), 0, 0};
   gemm.problem.blocks = blocks;
   gemm.problem.quantize_x = fused;

@@ -6,8 +6,7 @@
 namespace genai_ops::gpu {
 namespace {
 
-constexpr int kThreads = 256, kChunk = 16;
-using Chunk = Packed<kChunk, 1>;
+constexpr int kThreads = 256;
 
 // Each row of blocks takes a group. The groups share about as many blocks as fill a GPU.
 Grid grid_for(int64_t items_in_a_group, int64_t groups) {
@@ -32,16 +31,6 @@ GENAI_DEVICE void for_groups(const SplitGemm& from, const SplitGemm& to, const B
     const GemmGroup group = from.group(index, span);
     if (group.m > 0 && group.n > 0 && group.k > 0) body(group, staged_group(to, index, span));
   }
-}
-
-GENAI_DEVICE Chunk load_chunk(const uint8_t* from, int64_t bytes_left) {
-  if (bytes_left >= kChunk && reinterpret_cast<uintptr_t>(from) % kChunk == 0) {
-    return Chunk::load(from);
-  }
-  Chunk chunk{};
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) chunk.set(i, i < bytes_left ? from[i] : 0);
-  return chunk;
 }
 
 // Four codes at once: -0 becomes 0, and NaN becomes 0x80.

@@ -1,8 +1,8 @@
-"""FP8, BF16 and INT8 GEMM and quantization kernels behind one thin API."""
+"""FP8, BF16 and INT8 GEMM, quantization and embedding kernels behind one thin API."""
 
 from importlib.metadata import version
 
-from genai_ops import nn, reference
+from genai_ops import nn, reference, tbe
 from genai_ops._backends import (
     backends,
     counts_were_clamped,
@@ -12,6 +12,11 @@ from genai_ops._backends import (
     use_fp8,
 )
 from genai_ops.activation import silu_mul, silu_mul_quant
+from genai_ops.bucketize import (
+    block_bucketize_sparse_features,
+    block_bucketize_sparse_features_inference,
+    populate_bucketized_permute,
+)
 from genai_ops.fnuz import to_fnuz
 from genai_ops.gemm import (
     bf16bf16bf16,
@@ -67,6 +72,8 @@ __all__ = [
     "bf16bf16bf16_grouped_dynamic",
     "bf16bf16bf16_grouped_stacked",
     "bf16f8bf16_rowwise",
+    "block_bucketize_sparse_features",
+    "block_bucketize_sparse_features_inference",
     "ck_preshuffle",
     "counts_were_clamped",
     "debug_mode",
@@ -93,6 +100,7 @@ __all__ = [
     "i8i8bf16",
     "i8i8bf16_dynamic",
     "nn",
+    "populate_bucketized_permute",
     "quantize_fp8_block",
     "quantize_fp8_group",
     "quantize_fp8_per_col",
@@ -105,6 +113,7 @@ __all__ = [
     "reference",
     "silu_mul",
     "silu_mul_quant",
+    "tbe",
     "to_fnuz",
     "use_backend",
     "use_fp8",

@@ -48,6 +48,7 @@ class Route(NamedTuple):
     stream: int = 0
     clamp_flag: Tensor | None = None
     hides_counts: bool = False
+    can_wait: bool = True
     debug: bool = False
     kernel: str = ""
 
@@ -144,7 +145,11 @@ def backend_for(tensor: Tensor) -> _core.Backend | Route | str:
     if isinstance(backend, str):
         return f"the {name} back end is unavailable: {backend}"
     if not isinstance(library, GpuLibrary):
-        return Route(backend, settings.fp8) if settings.fp8 else backend
+        return (
+            Route(backend, settings.fp8, kernel=settings.kernel)
+            if settings.fp8 or settings.kernel
+            else backend
+        )
     device = tensor.device
     return Route(
         backend,
@@ -152,6 +157,7 @@ def backend_for(tensor: Tensor) -> _core.Backend | Route | str:
         *library.place(device),
         library.clamp_flag(device),
         library.hides_counts,
-        settings.debug and library.can_wait(),
+        library.can_wait(),
+        settings.debug,
         settings.kernel,
     )

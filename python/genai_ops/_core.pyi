@@ -11,6 +11,7 @@ SHUFFLE_DEPTH: int
 GROUPWISE_SIDE: int
 COMPILER: str
 _packed_linear: Callable[..., Tensor]
+_tbe_lookup: Callable[..., Tensor]
 bf16bf16bf16: Callable[..., Tensor]
 bf16f8bf16_rowwise: Callable[..., Tensor]
 f8f8bf16_blockwise: Callable[..., Tensor]
@@ -30,5 +31,6 @@ class Backend:
     @property
     def choices(self) -> str: ...
 
+def advise_huge_pages(tensor: Tensor, /) -> None: ...
 def open_backend(path: str, limit: str, /) -> Backend: ...
 def set_backend_resolver(resolver: Callable[[Tensor], object], /) -> None: ...

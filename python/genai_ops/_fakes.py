@@ -146,3 +146,42 @@ def silu_mul(x0: Tensor, *_: Any) -> Tensor:
 
 def silu_mul_quant(x0: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return _quantized(x0, x0.shape[:-1])
+
+
+def block_bucketize_sparse_features_inference(
+    lengths: Tensor,
+    indices: Tensor,
+    bucketize_pos: bool,
+    sequence: bool,
+    block_sizes: Tensor,
+    my_size: int,
+    weights: Tensor | None = None,
+    *rest: Any,
+) -> tuple[Tensor | None, ...]:
+    def like(tensor: Tensor | None, wanted: bool = True) -> Tensor | None:
+        return tensor.new_empty(tensor.shape) if wanted and tensor is not None else None
+
+    wants_mapping = len(rest) > 3 and rest[3]
+    extras = (like(indices, wanted) for wanted in (bucketize_pos, sequence, wants_mapping))
+    return lengths.new_empty(lengths.numel() * my_size), like(indices), like(weights), *extras
+
+
+def block_bucketize_sparse_features(*arguments: Any) -> tuple[Tensor | None, ...]:
+    return block_bucketize_sparse_features_inference(*arguments[:7])[:5]
+
+
+def populate_bucketized_permute(_: Tensor, __: Tensor, bucket_mapping: Tensor) -> Tensor:
+    return bucket_mapping.new_empty(bucket_mapping.shape)
+
+
+def _tbe_lookup(
+    weights: Tensor, __: Tensor, indices: Tensor, offsets: Tensor, *rest: Any
+) -> Tensor:
+    layout, names, pooling_mode, _, dtype = rest[2:7]
+    dims, first_format = layout[3::7], layout[4]
+    if pooling_mode != 2:
+        return weights.new_empty(((offsets.shape[0] - 1) // len(names), sum(dims)), dtype=dtype)
+    row_bytes = 4 + dims[0] // {3: 2, 4: 4}.get(first_format, 1)
+    return weights.new_empty(
+        (indices.shape[0], row_bytes if dtype == torch.uint8 else dims[0]), dtype=dtype
+    )

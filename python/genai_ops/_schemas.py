@@ -9,6 +9,13 @@ _INPUT_BS_UB = "Tensor input, Tensor? bs=None, Tensor? scale_ub=None"
 _STOCHASTIC = "bool stochastic_rounding=False"
 _TRITON_DEVICE = "bool use_triton=True, Device? output_device=None"
 _BLOCKS = "int block_m=256, int block_k=256"
+_BUCKETIZE = (
+    "Tensor lengths, Tensor indices, bool bucketize_pos, bool sequence, Tensor block_sizes,"
+    " SymInt my_size, Tensor? weights=None, Tensor? batch_size_per_feature=None, SymInt max_B=-1,"
+    " Tensor[]? block_bucketize_pos=None"
+)
+_BUCKETIZE_REST = "bool keep_orig_idx=False, Tensor? total_num_blocks=None, Tensor? keep_orig_idx_per_feature=None"
+_BUCKETIZED = "Tensor, Tensor, Tensor?, Tensor?, Tensor?"
 
 SCHEMAS = {
     "f8f8bf16_rowwise": _ROWWISE,
@@ -70,6 +77,20 @@ SCHEMAS = {
     "silu_mul_quant": (
         "(Tensor x0, Tensor x1, Tensor? scale_ub=None, Tensor? valid_token_count=None)"
         " -> (Tensor, Tensor)"
+    ),
+    "block_bucketize_sparse_features": f"({_BUCKETIZE}, {_BUCKETIZE_REST}) -> ({_BUCKETIZED})",
+    "block_bucketize_sparse_features_inference": (
+        f"({_BUCKETIZE}, bool return_bucket_mapping=False, {_BUCKETIZE_REST})"
+        f" -> ({_BUCKETIZED}, Tensor?)"
+    ),
+    "populate_bucketized_permute": (
+        "(Tensor lengths, Tensor bucketized_lengths, Tensor bucket_mapping) -> Tensor"
+    ),
+    "_tbe_lookup": (
+        "(Tensor weights, Tensor index_remapping, Tensor(a!) indices, Tensor(b!) offsets,"
+        " Tensor? per_sample_weights, Tensor(c!) bounds_check_warning, int[] layout, str[] names,"
+        " int pooling_mode, int bounds_check_mode, ScalarType output_dtype, int fp8_exponent_bits,"
+        " int fp8_exponent_bias) -> Tensor"
     ),
     "_packed_linear": (
         "(Tensor input, Tensor weight, Tensor weight_scale, Tensor? bias, int out_features,"

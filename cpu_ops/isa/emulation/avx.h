@@ -63,8 +63,10 @@ inline __m512i wrapping_dot_product(__m512i sum, __m512i a, __m512i b) {
 #define _mm512_dpbusd_epi32 wrapping_dot_product
 #undef _mm512_dpbf16_ps
 #define _mm512_dpbf16_ps flushing_dot_product
+#undef _mm_fmadd_ps
 #undef _mm256_fmadd_ps
 #undef _mm512_fmadd_ps
+#define _mm_fmadd_ps fused_multiply_add
 #define _mm256_fmadd_ps fused_multiply_add
 #define _mm512_fmadd_ps fused_multiply_add
 

@@ -4,6 +4,11 @@ They take the ops' arguments and do not validate them.
 """
 
 from genai_ops.reference.activation import silu_mul, silu_mul_quant
+from genai_ops.reference.bucketize import (
+    block_bucketize_sparse_features,
+    block_bucketize_sparse_features_inference,
+    populate_bucketized_permute,
+)
 from genai_ops.reference.gemm import (
     bf16bf16bf16,
     bf16f8bf16_rowwise,
@@ -54,6 +59,8 @@ __all__ = [
     "bf16bf16bf16_grouped_dynamic",
     "bf16bf16bf16_grouped_stacked",
     "bf16f8bf16_rowwise",
+    "block_bucketize_sparse_features",
+    "block_bucketize_sparse_features_inference",
     "ck_preshuffle",
     "dequantize_fp8_block",
     "dequantize_fp8_row",
@@ -76,6 +83,7 @@ __all__ = [
     "get_fp8_per_tensor_scale",
     "i8i8bf16",
     "i8i8bf16_dynamic",
+    "populate_bucketized_permute",
     "quantize_fp8_block",
     "quantize_fp8_group",
     "quantize_fp8_per_col",

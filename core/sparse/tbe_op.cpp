@@ -1,0 +1,195 @@
+// The forward pass of the TBE module.
+#include <cstring>
+
+#include "core/call.h"
+#include "core/huge_pages.h"
+#include "core/ops.h"
+
+namespace genai_ops {
+namespace {
+
+using nb::handle;
+
+// `layout` has these for each feature, as python/genai_ops/tbe/layout.py writes them.
+struct Placement {
+  int64_t start, rows, row_bytes, dim, format, remapping_start, remapping_size;
+};
+constexpr size_t kPlacementFields = sizeof(Placement) / sizeof(int64_t);
+
+bool is_inside(int64_t start, int64_t count, int64_t size, int64_t room) {
+  return start >= 0 && start <= room && count >= 0 && size > 0 && count <= (room - start) / size;
+}
+
+std::vector<TbeFeature> features_of(const Call& call, handle layout, Tensor& tables,
+                                    Tensor& remappings) {
+  std::vector<int64_t> numbers;
+  for (const handle number : layout) numbers.push_back(nb::cast<int64_t>(number));
+  if (numbers.empty() || numbers.size() % kPlacementFields) call.fail("layout is incomplete");
+  uint8_t *const bytes = tables.flat(), *const mapped = remappings.flat();
+  std::vector<TbeFeature> features;
+  int64_t column = 0;
+  for (size_t i = 0; i < numbers.size() / kPlacementFields; ++i) {
+    const auto at = read<Placement>(reinterpret_cast<const uint8_t*>(numbers.data()), i);
+    const RowFormat format = RowFormat(at.format);
+    const bool remaps = at.remapping_size >= 0;
+    if (uint64_t(at.format) >= kRowFormats || at.dim < 1 || at.dim > 1 << 24 ||
+        at.dim * code_bits(format) % 8 || at.row_bytes < used_bytes(format, at.dim) ||
+        !is_inside(at.start, at.rows, at.row_bytes, tables.count()) ||
+        (remaps && !is_inside(at.remapping_start, at.remapping_size, 1, remappings.count()))) {
+      call.fail("feature " + std::to_string(i) + " does not fit " + tables.label() + " and " +
+                remappings.label());
+    }
+    const uint8_t* const own =
+        at.remapping_size > 0 ? mapped + at.remapping_start * size_of(remappings.dtype()) : nullptr;
+    features.push_back({{bytes + at.start, at.row_bytes},
+                        at.rows,
+                        {own, remappings.dtype()},
+                        remaps ? at.remapping_size : at.rows,
+                        column,
+                        int32_t(at.dim),
+                        format});
+    column += at.dim;
+  }
+  return features;
+}
+
+// The shape of the result.
+Shape place_results(const Call& call, std::vector<TbeFeature>& features, const TbeProblem& p) {
+  const TbeFeature first = features[0];
+  const bool copies = p.y_dtype == Dtype::u8;
+  if (p.pooling != Pooling::none && !copies) {
+    return {p.batch, features.back().column + features.back().dim};
+  }
+  for (TbeFeature& feature : features) {
+    if (p.pooling != Pooling::none || feature.dim != first.dim ||
+        (copies && feature.format != first.format)) {
+      call.fail("the tables do not suit the pooling_mode and output_dtype");
+    }
+    feature.column = 0;
+  }
+  return {p.index_count, copies ? used_bytes(first.format, first.dim) : first.dim};
+}
+
+// Says where the first fault is. After a repair, its value is gone.
+std::string fault_text(const TbeProblem& p, const uint64_t* first_faults, const Tensor& indices,
+                       const Tensor& offsets, handle names) {
+  const Tensor host_indices = indices.on_host(), host_offsets = offsets.on_host();
+  const Counts starts{host_offsets.data(), offsets.dtype()};
+  const auto item = [&](const Tensor& tensor, int64_t at) {
+    const std::string name = tensor.name() + ("[" + std::to_string(at) + "]");
+    if (p.bounds != Bounds::fatal) return name + " was out of range";
+    return name + " is " + std::to_string(Counts{tensor.data(), tensor.dtype()}[at]);
+  };
+  const auto place = [&](int64_t bag) {
+    const int64_t feature = bag / p.batch;
+    return ", in bag " + std::to_string(bag % p.batch) + " of feature " + std::to_string(feature) +
+           " (table " + nb::repr(names[feature]).c_str() + ")";
+  };
+  if (first_faults[0]) {
+    const int64_t at = p.bags() + 1 - first_faults[0];
+    return item(host_offsets, at) + (p.batch ? place(std::max<int64_t>(at - 1, 0)) : "") +
+           ", but offsets must rise from 0 or more to the number of indices, " +
+           std::to_string(p.index_count);
+  }
+  const int64_t at = p.index_count - first_faults[1];
+  int64_t bag = 0;
+  while (starts[bag + 1] <= at) ++bag;
+  return item(host_indices, at) + place(bag) + ", but must be -1 or from 0 to below " +
+         std::to_string(p.features[bag / p.batch].limit);
+}
+
+// Repairs reach the caller's tensor through a copy too.
+void write_back(handle original, const Tensor& used) {
+  if (!original.is(used.object()) && !Tensor(nb::borrow(original), "").overlaps_itself()) {
+    original.attr("copy_")(used.object());
+  }
+}
+
+nb::object tbe_lookup(handle tables_, handle remappings_, handle indices_, handle offsets_,
+                      handle per_sample_weights, handle warnings_, handle layout, handle names,
+                      int64_t pooling, int64_t bounds, handle output_dtype, int64_t exponent_bits,
+                      int64_t exponent_bias) {
+  Call call("IntNBitTableBatchedEmbeddingBagsCodegen");
+  Tensor tables = call.tensor(tables_, "weights", kBytes);
+  Tensor remappings = call.tensor(remappings_, "index_remapping", kIndices);
+  Tensor indices = call.tensor(indices_, "indices", kIndices);
+  Tensor offsets = call.tensor(offsets_, "offsets", kIndices);
+  auto weights = call.optional_tensor(per_sample_weights, "per_sample_weights", kFloats);
+  constexpr Dtype kCount[] = {Dtype::i64};
+  const Tensor warnings = call.tensor(warnings_, "bounds_check_warning", kCount);
+  call.require_one_value(warnings);
+  call.require_dims(indices, 1, 1, "[indices]");
+  std::vector<TbeFeature> features = features_of(call, layout, tables, remappings);
+  const int64_t count = features.size();
+  if (uint64_t(pooling) > 2 || uint64_t(bounds) > 3 || exponent_bits < 1 || exponent_bits > 7 ||
+      exponent_bias < 0 || exponent_bias > 119 || int64_t(nb::len(names)) != count) {
+    call.fail("a mode, the FP8 format or the list of names is out of range");
+  }
+  if (offsets.dims() != 1 || offsets.count() == 0 || (offsets.count() - 1) % count) {
+    call.fail_shape(offsets, "must hold " + std::to_string(count) + " * batch + 1 values");
+  }
+  if (offsets.dtype() == Dtype::i32 && indices.count() > INT32_MAX) {
+    call.fail("offsets is int32, which cannot reach the end of " + indices.label());
+  }
+  if (weights && Pooling(pooling) == Pooling::none) {
+    call.fail("per_sample_weights is given, but PoolingMode.NONE has no sum to weight");
+  }
+  if (weights && weights->shape() != indices.shape()) {
+    call.fail_shape(*weights, "indices has " + to_text(indices.shape()));
+  }
+  if (weights) weights = weights->converted(Dtype::f32);
+
+  constexpr Dtype kResults[] = {Dtype::bf16, Dtype::f16, Dtype::f32, Dtype::u8};
+  TbeProblem p{};
+  p.features = features.data(), p.feature_count = count;
+  p.batch = (offsets.count() - 1) / count, p.index_count = indices.count();
+  p.indices = {indices.flat(), indices.dtype()}, p.offsets = {offsets.flat(), offsets.dtype()};
+  // Otherwise the repair of an index could move an offset that has been checked.
+  if (indices.may_overlap(offsets)) call.fail("indices and offsets share memory");
+  p.weights = weights ? weights->flat() : nullptr;
+  p.pooling = Pooling(pooling), p.bounds = Bounds(bounds);
+  p.fp8 = {int32_t(7 - exponent_bits), int32_t(exponent_bias)};
+  p.y_dtype = call.dtype(output_dtype, "output_dtype", kResults);
+  Tensor y = tables.new_empty(place_results(call, features, p), p.y_dtype, "output");
+  p.y = y.matrix();
+
+  uint64_t faults[3] = {};
+  std::optional<Tensor> on_device;
+  if (!tables.is_cpu()) on_device = tables.new_empty({2}, Dtype::i64, "faults");
+  p.fault_count = on_device ? reinterpret_cast<uint64_t*>(warnings.data()) : faults;
+  p.first_faults = on_device ? reinterpret_cast<uint64_t*>(on_device->data()) : faults + 1;
+  call.launch(&Backend::tbe, p);
+
+  const bool fatal = p.bounds == Bounds::fatal;
+  if (!on_device) write(warnings.data(), 0, faults[0]);
+  if (on_device && fatal && call.can_wait())
+    std::memcpy(faults + 1, on_device->on_host().data(), 16);
+  if (!fatal && (on_device || faults[0]))
+    write_back(indices_, indices), write_back(offsets_, offsets);
+  if ((faults[1] || faults[2]) && (fatal || p.bounds == Bounds::warning)) {
+    const std::string text = fault_text(p, faults + 1, indices, offsets, names);
+    if (fatal) call.fail(text);
+    call.warn(text + "; bad indices became 0, and bad offsets were clamped");
+  }
+  return y.object();
+}
+
+// A lookup touches another page for each row. Call this before the tables are written.
+void advise_huge_pages(handle tensor_) {
+  Call call("advise_huge_pages");
+  const Tensor tensor = call.tensor(tensor_, "tensor", kBytes);
+  if (tensor.is_cpu() && tensor.is_contiguous()) use_huge_pages(tensor.data(), tensor.count());
+}
+
+}  // namespace
+
+void bind_tbe(nb::module_& module) {
+  module.def("_tbe_lookup", tbe_lookup, required("weights"), required("index_remapping"),
+             required("indices"), required("offsets"), required("per_sample_weights"),
+             required("bounds_check_warning"), nb::arg("layout"), nb::arg("names"),
+             nb::arg("pooling_mode"), nb::arg("bounds_check_mode"), nb::arg("output_dtype"),
+             nb::arg("fp8_exponent_bits"), nb::arg("fp8_exponent_bias"));
+  module.def("advise_huge_pages", advise_huge_pages);
+}
+
+}  // namespace genai_ops

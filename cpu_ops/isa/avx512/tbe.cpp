@@ -1,0 +1,10 @@
+#include "cpu_ops/isa/avx2/narrow.h"
+#include "cpu_ops/isa/avx512/primitives.h"
+#include "cpu_ops/isa/common/tbe_kernels.h"
+#include "cpu_ops/kernels.h"
+
+namespace genai_ops::cpu {
+
+constinit const TbeKernels kAvx512Tbe = TbeTable<Avx512, FourLanes>::kKernels;
+
+}  // namespace genai_ops::cpu
