@@ -12,7 +12,7 @@ inline constexpr int kInt4Widths[] = {32,  56,  64,  96,  120, 128, 248,
                                       256, 320, 384, 512, 576, 768, 1024};
 
 // Rows of one table, in the order of their indices.
-struct Rows {
+struct TableRows {
   const uint8_t* const* at;  // `ahead` more follow the last, to prefetch.
   int64_t ahead;
   int dim;
@@ -20,7 +20,7 @@ struct Rows {
 };
 
 struct Bags {
-  Rows rows;
+  TableRows rows;
   const float* weights;    // One for each row, or null.
   const int64_t* offsets;  // Into the rows: one for each bag, and one for the end.
   int64_t count;
@@ -31,7 +31,7 @@ constexpr int64_t sums_stride(int64_t dim) { return round_up(dim, 16); }
 
 using PoolKernel = void (*)(const Bags&, float* sums);
 // Writes a row of y for each of `count` rows.
-using CopyKernel = void (*)(const Rows&, int64_t count, Matrix y);
+using CopyKernel = void (*)(const TableRows&, int64_t count, Matrix y);
 
 struct TbeKernels {
   PoolKernel (*pool)(RowFormat, int dim);

@@ -72,7 +72,7 @@ class Looker {
 
   void run(const Task& task, const char* choice) {
     const TbeFeature& feature = *task.feature;
-    const Rows rows{rows_, rows_ahead(feature, choice), feature.dim, p_.fp8};
+    const TableRows rows{rows_, rows_ahead(feature, choice), feature.dim, p_.fp8};
     if (p_.weights && task.rows) std::memcpy(weights_, p_.weights + 4 * task.first, 4 * task.rows);
     const bool all_plain = p_.indices.dtype == Dtype::i32 ? find_plain_rows<int32_t>(task)
                                                           : find_plain_rows<int64_t>(task);
@@ -122,7 +122,7 @@ class Looker {
     }
   }
 
-  void pool(const TbeFeature& feature, const Rows& rows, int64_t count, uint8_t* y) {
+  void pool(const TbeFeature& feature, const TableRows& rows, int64_t count, uint8_t* y) {
     const PoolKernel kernel = kernels_.pool(feature.format, feature.dim);
     const int64_t step = std::max<int64_t>(kSumsFloats / sums_stride(feature.dim), 1);
     y += feature.column * size_of(p_.y_dtype);
@@ -135,7 +135,7 @@ class Looker {
     }
   }
 
-  void copy(const Task& task, const Rows& rows) {
+  void copy(const Task& task, const TableRows& rows) {
     const TbeFeature& feature = *task.feature;
     const Matrix y{p_.y.row(task.first), p_.y.row_bytes};
     if (p_.y_dtype == Dtype::u8) {

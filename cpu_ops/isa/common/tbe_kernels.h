@@ -102,9 +102,9 @@ void pool_padded(const Bags& bags, float* out) {
 }
 
 template <class Isa, RowFormat kFormat, Dtype kResult>
-void copy_rows(const Rows& given, int64_t count, Matrix y) {
+void copy_rows(const TableRows& given, int64_t count, Matrix y) {
   using Decoder = RowDecoder<Isa, kFormat>;
-  const Rows rows = given;
+  const TableRows rows = given;
   Decoder decoder(rows.fp8);
   const int64_t last = rows.dim - Decoder::kElements, bytes = used_bytes(kFormat, rows.dim);
   for (int64_t i = 0; i < count; ++i) {
