@@ -12,7 +12,7 @@ import genai_ops
 from genai_ops import _core
 from genai_ops._backends import LIBRARIES, Library
 from genai_ops._libraries import SimulatedLibrary
-from simulated import BUILD, HOPPER, SIMULATORS, WAVE32, WITHOUT_GEMM, WRITTEN_FOR_E4M3FN
+from simulated import BUILD, HOPPER, SAME_AS_AN_EARLIER_SET, SIMULATORS, WAVE32, WITHOUT_GEMM, WRITTEN_FOR_E4M3FN
 from support import E4M3, ROOT, VARIANTS
 
 settings.register_profile(
@@ -81,8 +81,9 @@ def pytest_generate_tests(metafunc):
     names = tested_backends(metafunc.config)
     if metafunc.definition.get_closest_marker("best_cpu_only"):
         names = [name for name in usable_backends(metafunc.config) if not name.startswith("cpu-")]
-    if metafunc.definition.path.name in WITHOUT_GEMM:
-        names = [name for name in names if name != HOPPER]
+    if any(part in metafunc.definition.path.name for part in WITHOUT_GEMM):
+        repeats = [HOPPER, *(f"cpu-{name}" for name in SAME_AS_AN_EARLIER_SET)]
+        names = [name for name in names if name.removesuffix("-emulated") not in repeats] or names
     if metafunc.definition.get_closest_marker("host_memory"):
         names = [name for name in names if LIBRARIES[name].device_type == "cpu"]
     metafunc.parametrize("backend", names, indirect=True)
@@ -109,6 +110,15 @@ def simulator(request):
     """As `backend`, for each simulated CK back end. The test is skipped if none is built."""
     with genai_ops.use_backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def counts_hidden(monkeypatch):
+    """As on a GPU, the core may not look at a simulator's counts, although they are on the host."""
+    for library in LIBRARIES.values():
+        if isinstance(library, SimulatedLibrary):
+            monkeypatch.setattr(library, "hides_counts", True)
+            monkeypatch.setattr(library, "_flags", {})
 
 
 @pytest.fixture(autouse=True)

@@ -106,8 +106,50 @@ def _layer():
     }
 
 
+def _bucketizers():
+    lengths = torch.tensor([3, 2])
+    common = {
+        "lengths": lengths,
+        "indices": torch.tensor([7, 1, 6, 12, 2]),
+        "bucketize_pos": True,
+        "sequence": True,
+        "block_sizes": torch.tensor([5]),
+        "my_size": 2,
+        "weights": torch.rand(5),
+    }
+    return {
+        "block_bucketize_sparse_features": common,
+        "block_bucketize_sparse_features_inference": common | {"return_bucket_mapping": True},
+        "populate_bucketized_permute": {
+            "lengths": lengths,
+            "bucketized_lengths": torch.tensor([1, 2, 2, 0]),
+            "bucket_mapping": torch.tensor([1, 0, 1, 0, 0]),
+        },
+    }
+
+
+def _lookup():
+    return {
+        "weights": integers(4, 3, dtype=torch.float32).view(torch.uint8).flatten(),
+        "index_remapping": torch.tensor([3, -1, 0]),
+        "indices": torch.tensor([0, 1, 2, 2]),
+        "offsets": torch.tensor([0, 3, 4]),
+        "per_sample_weights": torch.rand(4),
+        "bounds_check_warning": torch.tensor([0]),
+        "layout": [0, 4, 12, 3, 0, 0, 3],
+        "names": ["table"],
+        "pooling_mode": 0,
+        "bounds_check_mode": 1,
+        "output_dtype": BF16,
+        "fp8_exponent_bits": 4,
+        "fp8_exponent_bias": 7,
+    }
+
+
 def sample(op):
-    return _layer() if op == "_packed_linear" else (_gemms() | _grouped_gemms() | _quantizers())[op]
+    if op.startswith("_"):
+        return {"_packed_linear": _layer, "_tbe_lookup": _lookup}[op]()
+    return (_gemms() | _grouped_gemms() | _quantizers() | _bucketizers())[op]
 
 
 def tensors_in(value):

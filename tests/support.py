@@ -72,6 +72,9 @@ def assert_same(actual, expected):
         for ours, theirs in zip(actual, expected, strict=True):
             assert_same(ours, theirs)
         return
+    if expected is None:
+        assert actual is None
+        return
     assert actual.dtype == expected.dtype
     if actual.dtype in FP8:
         actual, expected = actual.view(torch.uint8), expected.view(torch.uint8)

@@ -41,6 +41,8 @@ def test_opcheck(backend, op, options):
 def test_only_what_the_schema_marks_is_written_or_returned(backend, op, options):
     overload, arguments = getattr(torch.ops.genai_ops, op).default, sample(op) | options
     marked = {declared.name for declared in overload._schema.arguments if declared.alias_info}
+    if op == "_tbe_lookup":  # It writes only to repair, which test_tbe_bounds.py covers.
+        marked = set()
     inputs = [
         (name in marked, t, t.clone(), t._version)
         for name, value in arguments.items()

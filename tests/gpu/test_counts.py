@@ -34,13 +34,6 @@ OPS = [
 every_op = pytest.mark.parametrize(("op", "name", "cases"), OPS, ids=[op for op, *_ in OPS])
 
 
-@pytest.fixture
-def _as_on_a_gpu(simulator, monkeypatch):
-    """The core may not look at the counts, although the simulator's are on the host."""
-    library = dataclasses.replace(LIBRARIES[simulator], hides_counts=True, _flags={})
-    monkeypatch.setitem(LIBRARIES, simulator, library)
-
-
 def call(module, op, name, values, at_end=True):
     torch.manual_seed(0)
     arguments = sample(op) | {name: torch.tensor(values)}
@@ -49,7 +42,7 @@ def call(module, op, name, values, at_end=True):
 
 
 @every_op
-@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.usefixtures("counts_hidden")
 def test_bad_counts_are_clamped_and_flagged(simulator, op, name, cases):
     for bad, clamped in cases:
         expected = call(reference, op, name, clamped)
@@ -61,7 +54,7 @@ def test_bad_counts_are_clamped_and_flagged(simulator, op, name, cases):
 
 
 @every_op
-@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.usefixtures("counts_hidden")
 def test_debug_mode_raises_the_cpus_error(simulator, op, name, cases):
     for bad, clamped in cases:
         with genai_ops.use_backend("cpu"), pytest.raises(ValueError, match=name) as on_the_cpu:
