@@ -2,7 +2,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_DOMAIN genai_ops NB_SUPPRESS_WARNINGS NOMINSIZE
-  arguments.cpp call.cpp module.cpp route.cpp tensor.cpp
+  arguments.cpp call.cpp module.cpp route.cpp tensor.cpp tuning.cpp
   gemm/forms.cpp gemm/scales.cpp gemm/run.cpp
   gemm/single_ops.cpp gemm/grouped_ops.cpp gemm/list_ops.cpp gemm/linear_op.cpp
   quantize/quantize.cpp quantize/row_ops.cpp quantize/block_ops.cpp quantize/whole_ops.cpp

@@ -1,5 +1,6 @@
 // The Python module genai_ops._core.
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/unordered_map.h>
 
 #include "core/call.h"
 #include "core/ops.h"
@@ -9,12 +10,15 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // Torch's dispatcher holds the kernels until the process ends.
   import_torch();
 
-  nb::class_<Backend>(module, "Backend")
-      .def_ro("target_name", &Backend::target_name)
-      .def_ro("variant", &Backend::variant)
-      .def_ro("choices", &Backend::choices)
-      .def_prop_ro("fp8", [](const Backend& backend) { return torch_dtype_of(backend.fp8); })
-      .def_prop_ro("threaded", [](const Backend& backend) { return backend.threaded != 0; });
+  nb::class_<OpenBackend>(module, "Backend")
+      .def_ro("target_name", &OpenBackend::target_name)
+      .def_ro("variant", &OpenBackend::variant)
+      .def_ro("choices", &OpenBackend::choices)
+      .def_rw("tuned", &OpenBackend::tuned)
+      .def_rw("notes_problems", &OpenBackend::notes_problems)
+      .def_ro("last_problem", &OpenBackend::last_problem)
+      .def_prop_ro("fp8", [](const OpenBackend& backend) { return torch_dtype_of(backend.fp8); })
+      .def_prop_ro("threaded", [](const OpenBackend& backend) { return backend.threaded != 0; });
   module.def("open_backend", open_backend);
   module.def("set_backend_resolver", set_backend_resolver);
   module.attr("PACK_ROWS") = kPackRows;

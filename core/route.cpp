@@ -11,11 +11,11 @@ nb::handle backend_resolver;
 
 }  // namespace
 
-Backend open_backend(const std::string& path, const std::string& limit) {
+OpenBackend open_backend(const std::string& path, const std::string& limit) {
   void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* const symbol = library ? dlsym(library, "genai_ops_open") : nullptr;
   if (!symbol) throw_python(PyExc_OSError, dlerror());
-  Backend backend{};
+  OpenBackend backend{};
   const auto open = reinterpret_cast<decltype(&genai_ops_open)>(symbol);
   if (const char* error = open(kBackendAbi, limit.c_str(), &backend)) {
     throw_python(PyExc_ValueError, error);
@@ -33,7 +33,7 @@ Route::Route(nb::object resolved, nb::handle tensor)
   // In the order of _backends.Route's fields.
   Py_ssize_t field = 0;
   const auto next = [&] { return nb::handle(PyTuple_GetItem(resolved_.ptr(), field++)); };
-  backend = nb::cast<const Backend*>(is_bare ? nb::handle(resolved_) : next());
+  backend = nb::cast<const OpenBackend*>(is_bare ? nb::handle(resolved_) : next());
   fp8 = backend->fp8;
   launch_ = {backend->target, torch_thread_count()};
   launch_.clamp_flag = &host_flag_;
@@ -49,10 +49,17 @@ Route::Route(nb::object resolved, nb::handle tensor)
   hides_counts = nb::cast<bool>(next());
   can_wait = nb::cast<bool>(next());
   debug = nb::cast<bool>(next()) && can_wait;
-  launch_.choice = nb::cast<const char*>(next());
+  launch_.choice = callers_choice_ = nb::cast<const char*>(next());
   launch_.allocate = allocate;
   launch_.warn = [](void* route, const char* text) { static_cast<Route*>(route)->warning = text; };
   launch_.caller = this;
+}
+
+void Route::choose_for(std::string problem) {
+  const auto found = backend->tuned.find(problem);
+  tuned_choice_ = found == backend->tuned.end() ? "" : found->second;
+  launch_.choice = *callers_choice_ ? callers_choice_ : tuned_choice_.c_str();
+  backend->last_problem = std::move(problem);
 }
 
 uint8_t* Route::allocate(void* route, int64_t bytes) {

@@ -5,13 +5,13 @@
 #include <exception>
 #include <vector>
 
-#include "core/backend.h"
 #include "core/tensor.h"
+#include "core/tuning.h"
 
 namespace genai_ops {
 
 // Loads a back end's library, for good. Throws OSError, or ValueError if it refuses `limit`.
-Backend open_backend(const std::string& path, const std::string& limit);
+OpenBackend open_backend(const std::string& path, const std::string& limit);
 
 // `resolver(tensor)` gives the Backend or the _backends.Route for a tensor's device, or a string
 // that says why there is none.
@@ -27,6 +27,7 @@ class Route {
   // Returns the back end's error, if any. Then `warning` holds its warning, if any.
   template <class Problem>
   const char* launch(Entry<Problem> Backend::* entry, const Problem& problem) {
+    if (backend->notes_problems || !backend->tuned.empty()) choose_for(name_of(problem));
     const char* error;
     {
       const nb::gil_scoped_release unlocked;
@@ -41,18 +42,21 @@ class Route {
   bool take_clamp_flag();
   bool is_gpu() const { return launch_.clamp_flag != &host_flag_; }
 
-  const Backend* backend;
+  const OpenBackend* backend;
   Dtype fp8;                  // What the quantizers give by default.
   bool hides_counts = false;  // Treat counts as a GPU's, even where they are on the host.
   bool debug = false, can_wait = true;
   std::string warning;
 
  private:
+  void choose_for(std::string problem);
   static uint8_t* allocate(void* route, int64_t bytes);
 
   nb::object resolved_, clamp_flag_;
   nb::handle tensor_;
   Launch launch_;
+  const char* callers_choice_ = "";
+  std::string tuned_choice_;
   int32_t host_flag_ = 0;
   std::vector<Tensor> workspace_;
   std::exception_ptr allocation_error_;

@@ -1,5 +1,6 @@
 // The C interface of the CPU back end.
 #include "core/entry.h"
+#include "cpu_ops/gemm/select.h"
 #include "cpu_ops/isa/detect.h"
 #include "cpu_ops/ops.h"
 #include "cpu_ops/parallel.h"
@@ -25,12 +26,14 @@ const char* genai_ops_open(int32_t abi, const char* limit, Backend* backend) {
   return error_of([&] {
     require_abi(abi);
     const cpu::InstructionSet& set = cpu::best_instruction_set(limit);
+    static const std::string choices =
+        cpu::kBlockingChoices + (" " + std::string(cpu::kTbeChoices));
     *backend = {.target = &set.kernels,
                 .target_name = set.name,
                 .variant = set.variant,
                 .threaded = cpu::kThreaded,
                 .fp8 = Dtype::e4m3fn,
-                .choices = cpu::kTbeChoices,
+                .choices = choices.c_str(),
                 .gemm = entry<cpu::gemm>,
                 .quantize = entry<cpu::quantize>,
                 .dequantize = entry<cpu::dequantize>,

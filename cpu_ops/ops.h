@@ -6,7 +6,7 @@
 
 namespace genai_ops::cpu {
 
-void gemm(const Kernels& kernels, const GemmProblem& problem, int threads);
+void gemm(const Kernels& kernels, const GemmProblem& problem, const Launch& launch);
 void quantize(const Kernels& kernels, const QuantizeProblem& problem, int threads);
 void dequantize(const Kernels& kernels, const DequantizeProblem& problem, int threads);
 void silu_mul(const Kernels& kernels, const SiluMulProblem& problem, int threads);

@@ -230,11 +230,12 @@ class Task {
 
 }  // namespace
 
-void gemm(const Kernels& all_kernels, const GemmProblem& problem, int threads) {
+void gemm(const Kernels& all_kernels, const GemmProblem& problem, const Launch& launch) {
   const GemmKernels& kernels =
       problem.w_dtype == Dtype::i8 ? all_kernels.integers : all_kernels.floats;
   const std::vector<GemmGroup> groups = list_groups(problem);
-  const Plan plan = select(problem, groups, kernels.blocking, threads);
+  const Plan plan =
+      select(problem, groups, with_choice(kernels.blocking, launch.choice), launch.threads);
   const Workspace workspace(problem, plan, kernels.blocking);
   TaskQueue queue(plan.threads);
   run_team(plan.threads, [&](Worker thread) {

@@ -61,6 +61,16 @@ void append(Plan& plan, Block block) {
 
 }  // namespace
 
+Blocking with_choice(Blocking blocking, std::string_view choice) {
+  if (choice == "blocking_dots") blocking.dot_limit *= 3;
+  if (choice == "blocking_tiles") blocking.dot_limit = 0;
+  if (choice == "blocking_short") blocking.block_rows /= 2;
+  if (choice == "blocking_tall") blocking.block_rows *= 2;
+  if (choice == "blocking_narrow") blocking.block_columns /= 2;
+  if (choice == "blocking_wide") blocking.block_columns *= 2;
+  return blocking;
+}
+
 Plan select(const GemmProblem& problem, std::span<const GemmGroup> groups, const Blocking& blocking,
             int threads) {
   double work = 0;

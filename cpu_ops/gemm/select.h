@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "cpu_ops/gemm/kernels.h"
@@ -36,6 +37,11 @@ struct Plan {
   int threads;
   std::vector<Pass> passes;
 };
+
+// Changes to an instruction set's blocking that a caller may choose.
+inline constexpr const char* kBlockingChoices =
+    "blocking_dots blocking_tiles blocking_short blocking_tall blocking_narrow blocking_wide";
+Blocking with_choice(Blocking blocking, std::string_view choice);
 
 // `threads` changes only who computes an element, never the order of its sum.
 Plan select(const GemmProblem& problem, std::span<const GemmGroup> groups, const Blocking& blocking,

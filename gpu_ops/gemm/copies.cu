@@ -56,14 +56,15 @@ GENAI_DEVICE float scale_at(const Scales& scales, int64_t block_rows, int64_t bl
   return scales.get(row / block_rows, block_depth ? k / block_depth : 0);
 }
 
+template <bool kIsW>
 GENAI_KERNEL(kThreads, 1)
-void operand_kernel(SplitGemm from, SplitGemm to, bool is_w, WeightLayout layout) {
-  const Dtype source = is_w ? from.w_dtype : from.x_dtype, target = is_w ? to.w_dtype : to.x_dtype;
+void operand_kernel(SplitGemm from, SplitGemm to, WeightLayout layout) {
+  const Dtype source = kIsW ? from.w_dtype : from.x_dtype, target = kIsW ? to.w_dtype : to.x_dtype;
   const Fp8Format format = fp8_format(source);
   for_groups(from, to, [&](const GemmGroup& given, const GemmGroup& staged) {
-    const Matrix in = is_w ? given.w : given.x, out = is_w ? staged.w : staged.x;
+    const Matrix in = kIsW ? given.w : given.x, out = kIsW ? staged.w : staged.x;
     const int64_t size = size_of(source), chunks = round_up(given.k, kStagedDepth) * size / kChunk;
-    for_share(is_w ? given.n : given.m, chunks, [&](int64_t row, int64_t index) {
+    for_share(kIsW ? given.n : given.m, chunks, [&](int64_t row, int64_t index) {
       const int64_t byte = index * kChunk;
       Chunk chunk = load_chunk(in.data + offset_in(layout, in.row_bytes, given.k, row, byte),
                                given.k * size - byte);
@@ -79,8 +80,8 @@ void operand_kernel(SplitGemm from, SplitGemm to, bool is_w, WeightLayout layout
         values.store(out.row(row) + byte * size_of(Dtype::bf16));
       } else {
         const float scale =
-            scale_at(is_w ? given.w_scale : given.x_scale,
-                     is_w ? from.blocks.w_rows : from.blocks.x_rows, from.blocks.depth, row, byte);
+            scale_at(kIsW ? given.w_scale : given.x_scale,
+                     kIsW ? from.blocks.w_rows : from.blocks.x_rows, from.blocks.depth, row, byte);
         Elements<kChunk, Dtype::f32> values{};
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) {
@@ -160,8 +161,8 @@ void fill_kernel(SplitGemm gemm, int64_t first, int64_t end, int32_t* clamp_flag
 void copy_operand(const Queue& queue, const SplitGemm& from, const SplitGemm& to, bool is_w,
                   WeightLayout layout) {
   const int64_t chunks = ceil_div(from.whole.k, kChunk) * (is_w ? from.whole.n : from.whole.m);
-  launch(queue, operand_kernel, grid_for(chunks, from.split.count), kThreads, from, to, is_w,
-         layout);
+  launch(queue, is_w ? operand_kernel<true> : operand_kernel<false>,
+         grid_for(chunks, from.split.count), kThreads, from, to, layout);
 }
 
 void copy_vectors(const Queue& queue, const SplitGemm& from, const SplitGemm& to, Vectors which) {

@@ -20,6 +20,11 @@ f8f8bf16_rowwise: Callable[..., Tensor]
 f8f8f16_rowwise: Callable[..., Tensor]
 
 class Backend:
+    tuned: dict[str, str]
+    """A choice for each problem's name."""
+    notes_problems: bool
+    @property
+    def last_problem(self) -> str: ...
     @property
     def target_name(self) -> str: ...
     @property

@@ -28,8 +28,8 @@ struct Avx512 : VectorTypes<16> {
   }
   // The low four bits of each lane, as a float.
   GENAI_INLINE static F32 low_nibbles(U32 v) {
-    return _mm512_permutexvar_ps(__m512i(v),
-                                 F32{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
+    const F32 values{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return _mm512_permutexvar_ps(__m512i(v), values);
   }
   GENAI_INLINE static void store_u8(uint8_t* to, U32 v) {
     store(to, _mm512_cvtepi32_epi8(__m512i(v)));
