@@ -12,7 +12,15 @@ import genai_ops
 from genai_ops import _core
 from genai_ops._backends import LIBRARIES, Library
 from genai_ops._libraries import SimulatedLibrary
-from simulated import BUILD, HOPPER, SAME_AS_AN_EARLIER_SET, SIMULATORS, WAVE32, WITHOUT_GEMM, WRITTEN_FOR_E4M3FN
+from simulated import (
+    BUILD,
+    HOPPER,
+    SAME_AS_AN_EARLIER_SET,
+    SIMULATORS,
+    WAVE32,
+    WITHOUT_GEMM,
+    WRITTEN_FOR_E4M3FN,
+)
 from support import E4M3, ROOT, VARIANTS
 
 settings.register_profile(

@@ -36,7 +36,9 @@ def exact_module(*tables, **options):
     """Its values are small multiples of a quarter, so their sums are exact in any order."""
     module = empty_module(*tables, **options)
     module.initialize_weights()
-    for (codes, header), table in zip(module.split_embedding_weights(), module.embedding_specs, strict=True):
+    for (codes, header), table in zip(
+        module.split_embedding_weights(), module.embedding_specs, strict=True
+    ):
         if header is None:
             values = torch.randint(-8, 9, (table.rows, table.dim)) / 4
             codes.copy_(table_rows("values", values, table.type, (4, 7)))
@@ -52,7 +54,10 @@ def random_inputs(module, batch, longest, dtype=torch.int64, pruned=0.1):
     for t in module.feature_table_map:
         mapping = module._remappings()[t]
         lengths.append(torch.randint(-longest // 4, longest + 1, (batch,)).clamp(min=0))
-        own = torch.randint(module.embedding_specs[t].rows if mapping is None else len(mapping), (int(lengths[-1].sum()),))
+        own = torch.randint(
+            module.embedding_specs[t].rows if mapping is None else len(mapping),
+            (int(lengths[-1].sum()),),
+        )
         indices.append(own.masked_fill(torch.rand(len(own)) < pruned, -1))
     offsets = torch.cat([torch.zeros(1, dtype=torch.int64), *lengths]).cumsum(0)
     return torch.cat(indices).to(dtype), offsets.to(dtype)
@@ -61,7 +66,11 @@ def random_inputs(module, batch, longest, dtype=torch.int64, pruned=0.1):
 def tuning_choices(backend, pooling):
     """A context for each unroll factor, or each prefetch distance, that the back end has."""
     kind = "no_bag" if pooling is PoolingMode.NONE else "pooled"
-    names = [name for name in LIBRARIES[backend].loaded.choices.split() if name.startswith((kind, "prefetch"))]
+    names = [
+        name
+        for name in LIBRARIES[backend].loaded.choices.split()
+        if name.startswith((kind, "prefetch"))
+    ]
     assert len(names) >= 3
     return [use_kernel(name) for name in names]
 
@@ -71,7 +80,11 @@ def module_arguments(draw, types=tuple(SparseType)):
     """The tables and the options of a module."""
     pooling, dims = draw(st.sampled_from(PoolingMode)), st.integers(1, 40).map(lambda n: 4 * n)
     dims = st.just(draw(dims)) if pooling is PoolingMode.NONE else dims
-    tables = draw(st.lists(st.tuples(st.integers(1, 30), dims, st.sampled_from(types)), min_size=1, max_size=4))
+    tables = draw(
+        st.lists(
+            st.tuples(st.integers(1, 30), dims, st.sampled_from(types)), min_size=1, max_size=4
+        )
+    )
     again = draw(st.lists(st.integers(0, len(tables) - 1), max_size=2))
     return tables, {
         "pooling_mode": pooling,
@@ -107,9 +120,13 @@ def bucketize_arguments(draw):
         "sequence": draw(st.booleans()),
         "block_sizes": each_feature(st.sampled_from([0, 1, 7, 400, 2**22 + 1])),
         "my_size": buckets,
-        "weights": maybe(torch.randn(len(indices), dtype=draw(st.sampled_from([torch.float32, torch.float64])))),
+        "weights": maybe(
+            torch.randn(len(indices), dtype=draw(st.sampled_from([torch.float32, torch.float64])))
+        ),
         "batch_size_per_feature": batches,
-        "block_bucketize_pos": maybe(list((starts + torch.arange(buckets + 1) - starts[:, :1]).to(index_type))),
+        "block_bucketize_pos": maybe(
+            list((starts + torch.arange(buckets + 1) - starts[:, :1]).to(index_type))
+        ),
         "return_bucket_mapping": draw(st.booleans()),
         "keep_orig_idx": draw(st.booleans()),
         "total_num_blocks": maybe(each_feature(st.integers(1, 3)) * buckets),

@@ -8,6 +8,7 @@ import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ import torch
 from torch import Tensor
 
 from genai_ops import _core
+from genai_ops._host import cpu_name
+from genai_ops.tuning import cache as tuning_cache
 
 FOLDER = Path(_core.__file__).parent
 AMD_ARCHITECTURES = ("gfx942", "gfx950")
@@ -66,11 +69,21 @@ class Library:
                 "genai_ops was built without OpenMP, so its CPU kernels use one thread",
                 stacklevel=1,
             )
-        return backend
+        return self._with_tuning(backend, 0)
 
     def on(self, device: torch.device) -> _core.Backend | str:
         """As `loaded`, for one device."""
         return self.loaded
+
+    def tuning_scope(self, backend: _core.Backend, index: int) -> tuning_cache.Scope:
+        return tuning_cache.Scope(
+            f"{cpu_name()}, {backend.variant}", f"genai-ops {version('genai-ops')}"
+        )
+
+    def _with_tuning(self, backend: _core.Backend | str, index: int) -> _core.Backend | str:
+        if not isinstance(backend, str):
+            tuning_cache.load_into(backend, self.tuning_scope(backend, index))
+        return backend
 
 
 @dataclass
@@ -105,6 +118,9 @@ class SimulatedLibrary(GpuLibrary):
     def loaded(self) -> _core.Backend | str:
         return _open(self.path) if self.path.exists() else _why_not_built("its library")
 
+    def tuning_scope(self, backend: _core.Backend, index: int) -> tuning_cache.Scope:
+        raise RuntimeError("a simulator's times say nothing of a GPU's, so it has no tuning cache")
+
     def place(self, device: torch.device) -> tuple[int, int]:
         return 0, 0
 
@@ -129,8 +145,15 @@ class DeviceLibrary(GpuLibrary, ABC):
 
     def _load(self, index: int) -> _core.Backend | str:
         if index not in self._by_device:
-            self._by_device[index] = self._open_for(index)
+            self._by_device[index] = self._with_tuning(self._open_for(index), index)
         return self._by_device[index]
+
+    def tuning_scope(self, backend: _core.Backend, index: int) -> tuning_cache.Scope:
+        name = "ck" if torch.version.hip else "cutlass"
+        pin = f"{name} {build_record()[name]['headers_sha256']}"
+        return tuning_cache.Scope(
+            f"{torch.cuda.get_device_properties(index).name}, {backend.variant}", pin
+        )
 
     @abstractmethod
     def _open_for(self, index: int) -> _core.Backend | str: ...

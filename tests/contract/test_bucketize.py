@@ -21,7 +21,9 @@ def test_any_arguments(backend, arguments):
     del arguments["return_bucket_mapping"]
     assert_same(genai_ops.block_bucketize_sparse_features(**arguments), results[:5])
     if results[4] is not None and results[5] is not None:
-        permute = genai_ops.populate_bucketized_permute(arguments["lengths"], results[0], results[5])
+        permute = genai_ops.populate_bucketized_permute(
+            arguments["lengths"], results[0], results[5]
+        )
         assert_same(permute, results[4])
 
 
@@ -37,14 +39,25 @@ def test_a_worked_example(backend):
 def test_any_layout_and_weights_of_16_bits(backend, layout):
     arguments = sample(OP) | {"weights": torch.randn(5).to(BF16)}
     check_op(OP, *arguments.values(), stored=[layout])
-    check_op("populate_bucketized_permute", *sample("populate_bucketized_permute").values(), stored=[layout])
+    check_op(
+        "populate_bucketized_permute",
+        *sample("populate_bucketized_permute").values(),
+        stored=[layout],
+    )
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_many_bags_and_features(backend, threads):
     torch.set_num_threads(threads)
     lengths, starts = torch.randint(0, 12, (1400,)), [torch.tensor([0, 30, 50, 99])] * 200
-    arguments = (lengths, torch.randint(0, 150, (int(lengths.sum()),)), True, True, torch.randint(1, 40, (200,)), 3)
+    arguments = (
+        lengths,
+        torch.randint(0, 150, (int(lengths.sum()),)),
+        True,
+        True,
+        torch.randint(1, 40, (200,)),
+        3,
+    )
     check_op(OP, *arguments, block_bucketize_pos=starts)
     results = check_op(f"{OP}_inference", *arguments, return_bucket_mapping=True)
     assert_same(genai_ops.populate_bucketized_permute(lengths, results[0], results[5]), results[4])
@@ -64,18 +77,40 @@ BAD_COUNTS = [
     (OP, {"total_num_blocks": [3]}, r"total_num_blocks\[0\] is 3, but my_size must divide it"),
     (OP, {"total_num_blocks": [0]}, r"total_num_blocks\[0\] is 0, but must be positive"),
     (OP, {"batch_size_per_feature": [3]}, "batch_size_per_feature adds up to more than 2"),
-    (OP, {"block_bucketize_pos": [[2, 5, 9]]}, r"block_bucketize_pos\[0\]\[0\] is 2, but the starts"),
+    (
+        OP,
+        {"block_bucketize_pos": [[2, 5, 9]]},
+        r"block_bucketize_pos\[0\]\[0\] is 2, but the starts",
+    ),
     (OP, {"block_bucketize_pos": [[0, 5, 4]]}, r"block_bucketize_pos\[0\]\[2\] is 4"),
-    ("populate_bucketized_permute", {"bucket_mapping": [1, 0, 2, 0, 0]}, r"bucket_mapping\[2\] is 2"),
-    ("populate_bucketized_permute", {"bucket_mapping": [1, 0, 1, -1, 0]}, r"bucket_mapping\[3\] is -1"),
+    (
+        "populate_bucketized_permute",
+        {"bucket_mapping": [1, 0, 2, 0, 0]},
+        r"bucket_mapping\[2\] is 2",
+    ),
+    (
+        "populate_bucketized_permute",
+        {"bucket_mapping": [1, 0, 1, -1, 0]},
+        r"bucket_mapping\[3\] is -1",
+    ),
     ("populate_bucketized_permute", {"lengths": [3, 9]}, "lengths adds up to more than 5"),
-    ("populate_bucketized_permute", {"bucketized_lengths": [2, 1, 2, 0]}, r"bucketized_lengths\[0\] is 2"),
-    ("populate_bucketized_permute", {"bucketized_lengths": [1, 2, 2, 1]}, r"bucketized_lengths\[3\] is 1"),
+    (
+        "populate_bucketized_permute",
+        {"bucketized_lengths": [2, 1, 2, 0]},
+        r"bucketized_lengths\[0\] is 2",
+    ),
+    (
+        "populate_bucketized_permute",
+        {"bucketized_lengths": [1, 2, 2, 1]},
+        r"bucketized_lengths\[3\] is 1",
+    ),
 ]
 
 
 @pytest.mark.usefixtures("counts_hidden")
-@pytest.mark.parametrize(("op", "changes", "message"), BAD_COUNTS, ids=[case[2][:30] for case in BAD_COUNTS])
+@pytest.mark.parametrize(
+    ("op", "changes", "message"), BAD_COUNTS, ids=[case[2][:30] for case in BAD_COUNTS]
+)
 def test_bad_counts(backend, op, changes, message):
     """A GPU clamps and flags them, and debug mode then raises what a CPU does at once."""
     changed = {name: guarded(torch.tensor(values)) for name, values in changes.items()}

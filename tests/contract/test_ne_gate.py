@@ -38,17 +38,30 @@ class ClickModel:
 
     def entropy(self, predictions):
         guess = self.clicks.mean().expand(BATCH)
-        return F.binary_cross_entropy(predictions, self.clicks) / F.binary_cross_entropy(guess, self.clicks)
+        return F.binary_cross_entropy(predictions, self.clicks) / F.binary_cross_entropy(
+            guess, self.clicks
+        )
 
     def predict_sharded(self, bucketize):
         sizes = torch.full((len(TYPES),), BLOCK)
-        lengths, indices, *_, mapping = bucketize(self.lengths, self.indices, False, False, sizes, SHARDS, return_bucket_mapping=True)
+        lengths, indices, *_, mapping = bucketize(
+            self.lengths, self.indices, False, False, sizes, SHARDS, return_bucket_mapping=True
+        )
         by_shard, embeddings = lengths.view(SHARDS, -1), []
         for shard, own in enumerate(indices.split(by_shard.sum(1).tolist())):
-            weights = [tuple(part[shard * BLOCK :][:BLOCK] for part in split) for split in self.tables.split_embedding_weights()]
-            tables = empty_module(*((BLOCK, DIM, kind) for kind in TYPES), weight_lists=weights, **OPTIONS)
+            weights = [
+                tuple(part[shard * BLOCK :][:BLOCK] for part in split)
+                for split in self.tables.split_embedding_weights()
+            ]
+            tables = empty_module(
+                *((BLOCK, DIM, kind) for kind in TYPES), weight_lists=weights, **OPTIONS
+            )
             embeddings.append(tables(own, offsets_of(by_shard[shard])))
-        return self.predict(torch.cat(embeddings)[genai_ops.populate_bucketized_permute(self.lengths, lengths, mapping)])
+        return self.predict(
+            torch.cat(embeddings)[
+                genai_ops.populate_bucketized_permute(self.lengths, lengths, mapping)
+            ]
+        )
 
     def gate(self, bucketize):
         predictions = self.predict_sharded(bucketize)
@@ -64,7 +77,9 @@ def test_sharding_changes_neither_predictions_nor_ne(backend):
 
 def test_the_gate_fails_if_two_indices_of_a_bucket_change_places(backend):
     def unstable(*arguments, **options):
-        lengths, indices, *rest = genai_ops.block_bucketize_sparse_features_inference(*arguments, **options)
+        lengths, indices, *rest = genai_ops.block_bucketize_sparse_features_inference(
+            *arguments, **options
+        )
         first = offsets_of(lengths)[lengths.argmax()]
         indices[first : first + 2] = indices[first : first + 2].flip(0)
         return lengths, indices, *rest

@@ -34,14 +34,20 @@ def assert_gives_the_reference(module, *inputs):
 
 
 @settings(max_examples=25)
-@given(module_arguments(), INDEX_TYPES, INDEX_TYPES, st.integers(0, 5), st.booleans(), st.booleans())
+@given(
+    module_arguments(), INDEX_TYPES, INDEX_TYPES, st.integers(0, 5), st.booleans(), st.booleans()
+)
 def test_mixed_tables(backend, arguments, index_type, offset_type, batch, weighted, remaps):
     torch.manual_seed(0)
     tables, options = arguments
-    mappings = [torch.randint(-1, rows, (50,)) if remaps and rows % 3 else None for rows, *_ in tables]
+    mappings = [
+        torch.randint(-1, rows, (50,)) if remaps and rows % 3 else None for rows, *_ in tables
+    ]
     module = exact_module(*tables, index_remapping=mappings, indices_dtype=index_type, **options)
     indices, offsets = random_inputs(module, batch, 9, index_type)
-    weights = powers_of_two(len(indices)) if weighted and module.pooling_mode is not NO_BAG else None
+    weights = (
+        powers_of_two(len(indices)) if weighted and module.pooling_mode is not NO_BAG else None
+    )
     assert_gives_the_reference(module, indices, offsets.to(offset_type), weights)
 
 
@@ -61,7 +67,9 @@ def test_every_production_width_and_the_small_ones(backend, kind, pooling):
 @pytest.mark.parametrize("alignment", [1, 16])
 def test_no_tuning_or_thread_count_changes_a_bit_of_long_bags(backend, pooling, alignment):
     tables = [(40, 36, kind) for kind in SparseType]
-    module = random_module(*tables, pooling_mode=pooling, output_dtype=FP32, row_alignment=alignment)
+    module = random_module(
+        *tables, pooling_mode=pooling, output_dtype=FP32, row_alignment=alignment
+    )
     indices, offsets = random_inputs(module, 4, 200)
     assert offsets.diff().max() > 128
     weights = None if pooling is NO_BAG else torch.randn(len(indices))

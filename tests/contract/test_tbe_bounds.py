@@ -14,17 +14,27 @@ from support import assert_same, guarded
 
 FATAL, WARNING, IGNORE, UNCHECKED = BoundsCheckMode
 TABLES = (5, 8, SparseType.INT8), (3, 8, SparseType.FP16)
-pooled_or_not = pytest.mark.parametrize("pooling", [PoolingMode.SUM, PoolingMode.NONE], ids=["pooled", "no bag"])
+pooled_or_not = pytest.mark.parametrize(
+    "pooling", [PoolingMode.SUM, PoolingMode.NONE], ids=["pooled", "no bag"]
+)
 
 
 @pooled_or_not
 @pytest.mark.parametrize(
     ("indices", "offsets", "message"),
     [
-        ([4, 0, 3, 9], [0, 1, 2, 2, 4], r"indices\[2\] is 3, in bag 1 of feature 1 \(table 't1'\).* below 3"),
+        (
+            [4, 0, 3, 9],
+            [0, 1, 2, 2, 4],
+            r"indices\[2\] is 3, in bag 1 of feature 1 \(table 't1'\).* below 3",
+        ),
         ([-2, 0], [0, 1, 2, 2, 2], r"indices\[0\] is -2, in bag 0 of feature 0 \(table 't0'\)"),
         ([0, 0], [0, 2, 1, 2, 2], r"offsets\[2\] is 1, in bag 1 of feature 0 \(table 't0'\)"),
-        ([0, 0], [0, 1, 1, 1, 1], r"offsets\[4\] is 1, in bag 1 of feature 1 .*number of indices, 2"),
+        (
+            [0, 0],
+            [0, 1, 1, 1, 1],
+            r"offsets\[4\] is 1, in bag 1 of feature 1 .*number of indices, 2",
+        ),
         ([0, 0], [-1, 1, 1, 1, 2], r"offsets\[0\] is -1"),
         ([0, 0], [0, 2**40, 1, 1, 2], r"offsets\[1\] is 1099511627776"),
     ],
@@ -63,10 +73,17 @@ WILD = st.integers(-3, 12) | st.sampled_from([-(2**31), 2**31 - 1])
 
 @pooled_or_not
 @settings(max_examples=20)
-@given(st.lists(WILD, max_size=12), st.lists(WILD, min_size=7, max_size=7), INDEX_TYPES, st.sampled_from([WARNING, IGNORE]))
+@given(
+    st.lists(WILD, max_size=12),
+    st.lists(WILD, min_size=7, max_size=7),
+    INDEX_TYPES,
+    st.sampled_from([WARNING, IGNORE]),
+)
 def test_any_input_is_repaired(backend, pooling, indices, offsets, dtype, mode):
     mappings = [None, torch.tensor([2, -1, 0, 1, -1, 2, 0])]
-    module = exact_module(*TABLES, bounds_check_mode=mode, pooling_mode=pooling, index_remapping=mappings)
+    module = exact_module(
+        *TABLES, bounds_check_mode=mode, pooling_mode=pooling, index_remapping=mappings
+    )
     given_inputs = torch.tensor(indices, dtype=dtype), torch.tensor(offsets, dtype=dtype)
     good = repaired(module, *given_inputs)
     expected = forward(module, *good)

@@ -1,6 +1,5 @@
 """On a GPU, bad sizes are clamped and flagged, and debug mode raises what a CPU would."""
 
-import dataclasses
 import re
 
 import pytest
@@ -8,7 +7,6 @@ import torch
 
 import genai_ops
 from genai_ops import reference
-from genai_ops._backends import LIBRARIES
 from samples import sample, tensors_in
 from support import assert_same, guarded, run_python
 

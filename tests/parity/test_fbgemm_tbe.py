@@ -24,22 +24,40 @@ from sparse import (
 from support import assert_same
 
 pytestmark = pytest.mark.host_memory
-Theirs, Ours = theirs.IntNBitTableBatchedEmbeddingBagsCodegen, tbe.IntNBitTableBatchedEmbeddingBagsCodegen
+Theirs, Ours = (
+    theirs.IntNBitTableBatchedEmbeddingBagsCodegen,
+    tbe.IntNBitTableBatchedEmbeddingBagsCodegen,
+)
 THEIR_TYPES = tuple(kind for kind in SparseType if kind is not SparseType.BF16)
 
 
 def both(tables, **options):
     """Ours is given FBGEMM's own enums, and the weights that FBGEMM's module holds."""
-    options = {name: getattr(theirs, type(value).__name__)[value.name] if hasattr(value, "name") else value for name, value in options.items()}
-    specs = [(f"t{i}", rows, dim, theirs.SparseType[kind.name], theirs.EmbeddingLocation.HOST) for i, (rows, dim, kind) in enumerate(tables)]
-    oracle = Theirs(specs, device="cpu", weight_lists=random_module(*tables).split_embedding_weights(), **options)
-    return Ours(specs, device="cpu", weight_lists=oracle.split_embedding_weights(), **options), oracle
+    options = {
+        name: getattr(theirs, type(value).__name__)[value.name] if hasattr(value, "name") else value
+        for name, value in options.items()
+    }
+    specs = [
+        (f"t{i}", rows, dim, theirs.SparseType[kind.name], theirs.EmbeddingLocation.HOST)
+        for i, (rows, dim, kind) in enumerate(tables)
+    ]
+    oracle = Theirs(
+        specs,
+        device="cpu",
+        weight_lists=random_module(*tables).split_embedding_weights(),
+        **options,
+    )
+    return Ours(
+        specs, device="cpu", weight_lists=oracle.split_embedding_weights(), **options
+    ), oracle
 
 
 def assert_agree(backend, actual, expected):
     """Bit for bit, but that FBGEMM rounds ties to bf16 away from zero, and x86's `generic` has no FMA."""
     if "generic" in backend:
-        torch.testing.assert_close(actual, expected, rtol=torch.finfo(actual.dtype).eps, atol=2**-16)
+        torch.testing.assert_close(
+            actual, expected, rtol=torch.finfo(actual.dtype).eps, atol=2**-16
+        )
     elif actual.dtype == torch.bfloat16:
         torch.testing.assert_close(actual, expected, rtol=2**-7, atol=0)
     else:
@@ -47,7 +65,13 @@ def assert_agree(backend, actual, expected):
 
 
 @settings(max_examples=20)
-@given(module_arguments(THEIR_TYPES), INDEX_TYPES, st.sampled_from([4, 150]), st.booleans(), st.booleans())
+@given(
+    module_arguments(THEIR_TYPES),
+    INDEX_TYPES,
+    st.sampled_from([4, 150]),
+    st.booleans(),
+    st.booleans(),
+)
 def test_lookups(backend, arguments, dtype, longest, weighted, remaps):
     torch.manual_seed(0)
     tables, options = arguments
@@ -58,14 +82,20 @@ def test_lookups(backend, arguments, dtype, longest, weighted, remaps):
         options |= {"index_remapping": mappings, "feature_table_map": None, "indices_dtype": dtype}
     ours, oracle = both(tables, **options)
     indices, offsets = random_inputs(ours, 2, longest, dtype, pruned=0.1 * (prunes and not remaps))
-    weights = torch.randn(len(indices)) if weighted and ours.pooling_mode is not PoolingMode.NONE else None
+    weights = (
+        torch.randn(len(indices))
+        if weighted and ours.pooling_mode is not PoolingMode.NONE
+        else None
+    )
     expected = oracle(indices, offsets, weights)
     for choice in tuning_choices(backend, ours.pooling_mode):
         with choice:
             assert_agree(backend, ours(indices, offsets, weights), expected)
 
 
-@pytest.mark.parametrize("kind", [SparseType.FP32, SparseType.FP16, SparseType.INT8, SparseType.INT4], ids=str)
+@pytest.mark.parametrize(
+    "kind", [SparseType.FP32, SparseType.FP16, SparseType.INT8, SparseType.INT4], ids=str
+)
 def test_the_production_widths(backend, kind):
     widths = INT4_WIDTHS if kind is SparseType.INT4 else WIDTHS
     ours, oracle = both([(20, dim, kind) for dim in widths], output_dtype=SparseType.FP32)
@@ -73,7 +103,9 @@ def test_the_production_widths(backend, kind):
     assert_agree(backend, ours(*inputs), oracle(*inputs))
 
 
-@pytest.mark.parametrize("mode", [tbe.BoundsCheckMode.WARNING, tbe.BoundsCheckMode.IGNORE], ids=["warning", "ignore"])
+@pytest.mark.parametrize(
+    "mode", [tbe.BoundsCheckMode.WARNING, tbe.BoundsCheckMode.IGNORE], ids=["warning", "ignore"]
+)
 @pytest.mark.filterwarnings("ignore:.*out of range")
 def test_repairs_and_int8_output(backend, mode):
     options = {"pooling_mode": PoolingMode.NONE, "output_dtype": SparseType.INT8}
@@ -87,12 +119,19 @@ def test_repairs_and_int8_output(backend, mode):
 def test_the_signature_and_the_enums():
     ours, oracle = (inspect.signature(module).parameters for module in (Ours, Theirs))
     assert (list(ours), len(ours)) == (list(oracle), 27)
-    Ours([("t", 1, 4, SparseType.FP32, tbe.EmbeddingLocation.HOST)], **{name: each.default for name, each in list(oracle.items())[1:]})
+    Ours(
+        [("t", 1, 4, SparseType.FP32, tbe.EmbeddingLocation.HOST)],
+        **{name: each.default for name, each in list(oracle.items())[1:]},
+    )
     for kind in (SparseType, PoolingMode, tbe.BoundsCheckMode, tbe.EmbeddingLocation):
         assert all(getattr(theirs, kind.__name__)[each.name].value == each.value for each in kind)
     for kind in SparseType:
         other = theirs.SparseType[kind.name]
-        assert (kind.as_int(), kind.bit_rate(), kind.is_float()) == (other.as_int(), other.bit_rate(), other.is_float())
+        assert (kind.as_int(), kind.bit_rate(), kind.is_float()) == (
+            other.as_int(),
+            other.bit_rate(),
+            other.is_float(),
+        )
 
 
 @pytest.mark.parametrize("alignment", [None, 16])
@@ -109,7 +148,12 @@ def test_fbgemms_state_dict_is_refused_with_the_way_to_move(strict):
         ours.load_state_dict(oracle.state_dict(), strict)
 
 
-@given(st.integers(1, 40), st.sampled_from([1e-9, 1e-4, 1, 3000]), st.sampled_from([0, 5]), st.integers(0, 999))
+@given(
+    st.integers(1, 40),
+    st.sampled_from([1e-9, 1e-4, 1, 3000]),
+    st.sampled_from([0, 5]),
+    st.integers(0, 999),
+)
 def test_the_row_quantizers(quarter_dim, spread, shift, seed):
     torch.manual_seed(seed)
     x = torch.randn(30, 4 * quarter_dim) * spread + shift
@@ -123,9 +167,18 @@ def test_the_row_quantizers(quarter_dim, spread, shift, seed):
 
     agree("Fused8BitRowwiseQuantizedToFloat", agree("FloatToFused8BitRowwiseQuantized", x))
     for bits in (2, 4, 8):
-        agree("FusedNBitRowwiseQuantizedSBHalfToFloat", agree("FloatToFusedNBitRowwiseQuantizedSBHalf", x, bits), bits)
+        agree(
+            "FusedNBitRowwiseQuantizedSBHalfToFloat",
+            agree("FloatToFusedNBitRowwiseQuantizedSBHalf", x, bits),
+            bits,
+        )
     for bits, bias, largest in ((4, 7, 480.0), (4, 15, 1.875), (5, 15, 57344.0)):
-        agree("HFP8QuantizedToFloat", agree("FloatToHFP8Quantized", x, bits, bias, largest), bits, bias)
+        agree(
+            "HFP8QuantizedToFloat",
+            agree("FloatToHFP8Quantized", x, bits, bias, largest),
+            bits,
+            bias,
+        )
 
 
 @settings(max_examples=30)
@@ -136,5 +189,11 @@ def test_bucketize(backend, arguments):
     assert_same(genai_ops.block_bucketize_sparse_features_inference(**arguments), expected)
     if arguments.pop("return_bucket_mapping"):
         inputs = arguments["lengths"], expected[0], expected[5]
-        assert_same(genai_ops.populate_bucketized_permute(*inputs), torch.ops.fbgemm.populate_bucketized_permute(*inputs))
-    assert_same(genai_ops.block_bucketize_sparse_features(**arguments), torch.ops.fbgemm.block_bucketize_sparse_features(**arguments))
+        assert_same(
+            genai_ops.populate_bucketized_permute(*inputs),
+            torch.ops.fbgemm.populate_bucketized_permute(*inputs),
+        )
+    assert_same(
+        genai_ops.block_bucketize_sparse_features(**arguments),
+        torch.ops.fbgemm.block_bucketize_sparse_features(**arguments),
+    )

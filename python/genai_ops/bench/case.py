@@ -1,11 +1,13 @@
-"""What is timed: an op on cold data, and its peers."""
+"""What is asked for, and what is then timed."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from genai_ops.bench import machine
-from genai_ops.bench.timing import Run
+import torch
+from torch import Tensor
+
+Run = Callable[[], Any]
 
 
 class Shape(NamedTuple):
@@ -17,24 +19,67 @@ class Shape(NamedTuple):
         return f"{self.m}x{self.n}x{self.k}"
 
 
+@dataclass(frozen=True)
+class Work:
+    """One row of a run."""
+
+    op: str
+    shape: Shape
+    threads: int
+    groups: int = 0
+    """Experts, or matrices of a batch. 0 leaves that to the op."""
+    indices: str = ""
+    """How the indices of a lookup are drawn: "uniform" or "zipf"."""
+    against: str = ""
+    """Only peers whose names start with this count as the baseline."""
+    label: str = ""
+    target: float | None = None
+    """The least ratio that the project accepts."""
+    series: str = ""
+    series_target: float | None = None
+    """The least geometric mean of the series' ratios."""
+
+    @property
+    def name(self) -> str:
+        """With `threads`, it tells the same work in another run."""
+        extras = (
+            f"{self.groups} groups" if self.groups else "",
+            self.indices,
+            self.against and f"vs {self.against}",
+        )
+        return " ".join(filter(None, (self.op, str(self.shape), *extras)))
+
+
 @dataclass
 class Case:
     ours: Run
     peers: dict[str, Callable[[], Run]]
     """Builders, since a peer may turn out to be unavailable."""
+    error: Callable[[Any], float]
+    """Of a contender's first result, against the reference."""
     cold_bytes: int
-    """The size of our rotated operand."""
-    written_bytes: int = 0
-    """The size of our results, where they count towards memory traffic."""
+    """What a call reads that is rotated, or else all that the calls choose from."""
+    moved_bytes: int
+    """The least that a call must read and write."""
+    flops: float = 0
+    arithmetic: str = "float"
+    """Whose peak the roofline takes: "float", "fp8" or "int8"."""
+    tolerance: float = 0.01
+    is_warm: bool = False
+    unit: str = "s"
+    """With "B", a contender returns its own figure, and is not timed."""
+    unchecked: set[str] = field(default_factory=set)
+    """Peers that are only a yardstick, and give no result."""
 
 
 class NotMeasured(Exception):
-    """A case cannot run on this machine."""
+    """A case or a peer cannot run on this machine."""
 
 
-def require_memory(shape: Shape, weights: int = 1) -> None:
-    # Five contenders rotate a copy or more of the weight, and the largest hold it in fp32.
-    m, n, k = shape
-    needed = (20 + 4 * weights) * n * k + 12 * m * (n + k) + 5 * machine.cold_bytes()
-    if needed > machine.available_memory():
-        raise NotMeasured(f"{shape} needs about {needed / 2**30:,.0f} GiB, more than is free")
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """In the Euclidean norm. It is infinite for a NaN, or for another number of elements."""
+    if actual.numel() != expected.numel():
+        return torch.inf
+    actual, expected = actual.double().flatten(), expected.double().flatten()
+    error = (actual - expected).norm() / expected.norm().clamp(min=1e-300)
+    return float(error.nan_to_num(torch.inf, torch.inf))

@@ -3,23 +3,52 @@
 from collections.abc import Callable
 from functools import partial
 
-from genai_ops.bench import gemm_cases, quantize_cases
-from genai_ops.bench.case import Case, Shape
+from genai_ops.bench import gemm_cases, model_cases, quantize_cases, sparse_cases
+from genai_ops.bench.case import Case, Shape, Work
+from genai_ops.bench.devices import Device
 from genai_ops.nn import RECIPES
 
-CASES: dict[str, Callable[[Shape], Case]] = {
-    "Fp8Linear": gemm_cases.fp8_linear,
+GROUPED: dict[str, Callable[[Work, Device], Case]] = {
+    "f8f8bf16_rowwise_batched": gemm_cases.batched,
+    "f8f8bf16_rowwise_grouped_stacked": partial(gemm_cases.grouped_stacked, form="rowwise"),
+    "f8f8bf16_groupwise_grouped": partial(gemm_cases.grouped_stacked, form="groupwise"),
+    "bf16bf16bf16_grouped_stacked": partial(gemm_cases.grouped_stacked, form="bf16"),
+}
+SPARSE = sparse_cases.LOOKUPS | sparse_cases.BUCKETIZE
+CASES: dict[str, Callable[[Work, Device], Case]] = {
     **{
-        f"Fp8Linear-{recipe}": partial(gemm_cases.fp8_linear, recipe=recipe)
+        "Fp8Linear" + f"-{recipe}" * (recipe != "rowwise"): partial(
+            gemm_cases.fp8_linear, recipe=recipe
+        )
         for recipe in RECIPES
-        if recipe != "rowwise"
     },
     "f8f8bf16_rowwise": gemm_cases.rowwise,
+    "f8f8bf16_rowwise_preshuffle": gemm_cases.preshuffled,
+    "f8f8bf16": gemm_cases.tensorwise,
     "bf16f8bf16_rowwise": gemm_cases.weight_only,
     "bf16bf16bf16": gemm_cases.dense,
-    "f8f8bf16_blockwise": gemm_cases.blockwise,
-    "f8f8bf16_groupwise": gemm_cases.groupwise,
-    "f8f8bf16_rowwise_grouped_stacked": gemm_cases.grouped_stacked,
+    "f8f8bf16_blockwise": partial(gemm_cases.block_scaled, by_group=False),
+    "f8f8bf16_groupwise": partial(gemm_cases.block_scaled, by_group=True),
     "i8i8bf16": gemm_cases.int8,
+    **GROUPED,
     **quantize_cases.CASES,
+    **SPARSE,
+    "call-overhead": gemm_cases.call_overhead,
+    "call-memory": model_cases.memory_of_a_call,
+    "decoding": model_cases.decoding,
 }
+
+
+def default_shapes(op: str) -> list[Shape]:
+    if op in sparse_cases.LOOKUPS:
+        return [Shape(512, rows, dim) for rows in (2000, 500_000) for dim in (32, 128)]
+    if op in sparse_cases.BUCKETIZE:
+        return [Shape(512, 500_000, buckets) for buckets in (2, 8, 64)]
+    if op in GROUPED:
+        return [Shape(m, 1408, 2048) for m in (8, 48, 512)]
+    only = {
+        "call-overhead": Shape(1, 64, 64),
+        "call-memory": Shape(512, 16384, 4096),
+        "decoding": Shape(1, 1, 48),
+    }
+    return [only[op]] if op in only else [Shape(m, 4096, 4096) for m in (1, 4, 16, 64, 512)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from itertools import cycle
 
@@ -10,135 +11,193 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import genai_ops
-from genai_ops.bench.case import Case, Shape, require_memory
-from genai_ops.bench.timing import Run, rotation
+from genai_ops.bench.case import Case, NotMeasured, Run, Shape, Work, relative_error
+from genai_ops.bench.devices import Device
+from genai_ops.bench.operands import Operands, spread, tiled
+from genai_ops.bench.peers import dense_peers
 
 BF16 = torch.bfloat16
-EXPERTS = 64
+EXPERTS, BATCH = 64, 8
 
 
-def _operands(shape: Shape) -> tuple[Tensor, Tensor]:
-    return torch.randn(shape.m, shape.k).to(BF16), torch.randn(shape.n, shape.k).to(BF16)
-
-
-def _plain(linear: Callable[[Tensor, Tensor], Tensor], x: Tensor, w: Tensor) -> Run:
-    weights = rotation(w.clone, w.nbytes)
-    return lambda: linear(x, next(weights))
-
-
-def _prepacked(x: Tensor, w: Tensor) -> Run:
-    onednn = torch.ops.mkldnn
-    weights = rotation(lambda: onednn._reorder_linear_weight(w, len(x)), w.nbytes)
-    return lambda: onednn._linear_pointwise.default(x, next(weights), None, "none", [], "")
-
-
-def _dense_peers(x: Tensor, w: Tensor) -> dict[str, Callable[[], Run]]:
-    return {
-        "F.linear bf16": lambda: _plain(F.linear, x, w),
-        "F.linear fp32": lambda: _plain(F.linear, x.float(), w.float()),
-        "oneDNN bf16": lambda: _prepacked(x, w),
-        "oneDNN fp32": lambda: _prepacked(x.float(), w.float()),
-    }
-
-
-def fp8_linear(shape: Shape, recipe: str = "rowwise") -> Case:
-    x, w = _operands(shape)
-    linear = torch.nn.Linear(shape.k, shape.n, bias=False, device="meta")
-    linear.weight = torch.nn.Parameter(w)
-    layer = genai_ops.nn.Fp8Linear.from_float(linear, recipe)
-    layers = rotation(lambda: deepcopy(layer), w.numel())
-    return Case(lambda: next(layers)(x), _dense_peers(x, w), w.numel())
-
-
-def rowwise(shape: Shape) -> Case:
-    x, w = _operands(shape)
-    (xq, x_scale), (wq, w_scale) = genai_ops.quantize_fp8_row(x), genai_ops.quantize_fp8_row(w)
-    ours = _plain(lambda xq, wq: genai_ops.f8f8bf16_rowwise(xq, wq, x_scale, w_scale), xq, wq)
-    return Case(ours, _dense_peers(x, w), wq.nbytes)
-
-
-def weight_only(shape: Shape) -> Case:
-    x, w = _operands(shape)
-    wq, w_scale = genai_ops.quantize_fp8_row(w)
-    ours = _plain(lambda x, wq: genai_ops.bf16f8bf16_rowwise(x, wq, w_scale), x, wq)
-    return Case(ours, _dense_peers(x, w), wq.nbytes)
-
-
-def dense(shape: Shape) -> Case:
-    x, w = _operands(shape)
-    peers = {"F.linear bf16": _dense_peers(x, w)["F.linear bf16"]}
-    return Case(_plain(genai_ops.bf16bf16bf16, x, w), peers, w.nbytes)
-
-
-def _against_rowwise(shape: Shape, op: Callable[..., Tensor], block_m: int, k_major: bool) -> Case:
-    x, w = _operands(shape)
-    xq, x_scale = genai_ops.quantize_fp8_block(x, block_m, 128, k_major=k_major)
-    wq, w_scale = genai_ops.quantize_fp8_block(w, 128, 128, k_major=k_major)
-    ours = _plain(lambda xq, wq: op(xq, wq, x_scale, w_scale), xq, wq)
-    return Case(ours, {"f8f8bf16_rowwise": lambda: rowwise(shape).ours}, wq.nbytes)
-
-
-def blockwise(shape: Shape) -> Case:
-    return _against_rowwise(shape, genai_ops.f8f8bf16_blockwise, 128, k_major=True)
-
-
-def groupwise(shape: Shape) -> Case:
-    return _against_rowwise(shape, genai_ops.f8f8bf16_groupwise, 1, k_major=False)
-
-
-def int8(shape: Shape) -> Case:
-    x, w = ((operand * 30).to(torch.int8) for operand in _operands(shape))
-
-    def in_torch(x: Tensor, w: Tensor) -> Tensor:
-        return (torch._int_mm(x, w.T) * 0.5).to(BF16)
-
-    ours = _plain(partial(genai_ops.i8i8bf16, scale=0.5), x, w)
-    return Case(ours, {"torch._int_mm": lambda: _plain(in_torch, x, w)}, w.nbytes)
-
-
-def _routings(tokens: int) -> list[Tensor]:
-    """The same uneven counts, dealt to the experts in several orders. Popularity is 1 / rank."""
-    seeded = torch.Generator().manual_seed(0)
-    popularity = 1 / torch.arange(1.0, EXPERTS + 1)
-    sizes = torch.multinomial(popularity, tokens, True, generator=seeded).bincount(
-        minlength=EXPERTS
+def _case(o: Operands, ours: Run, x_size: int = 1, w_size: int = 1) -> Case:
+    m, n, k = o.shape
+    moved = x_size * m * k + w_size * n * k + 2 * m * n
+    arithmetic = "fp8" if x_size == 1 else "float"
+    return Case(
+        ours, dense_peers(o), o.error, w_size * o.groups * n * k, moved, 2 * m * n * k, arithmetic
     )
-    return [sizes[torch.randperm(EXPERTS, generator=seeded)] for _ in range(16)]
 
 
-def _loop_over_experts(x: Tensor, w: Tensor, sizes: Tensor) -> Tensor:
-    groups = enumerate(x.split(sizes.tolist()))
-    return torch.cat([F.linear(rows, w[expert]) for expert, rows in groups if len(rows)])
+def fp8_linear(work: Work, device: Device, recipe: str = "rowwise") -> Case:
+    o = Operands(work.shape, device)
+    linear = torch.nn.Linear(work.shape.k, work.shape.n, bias=False, device="meta")
+    linear.weight = torch.nn.Parameter(o.w.bf16)
+    layer, x = genai_ops.nn.Fp8Linear.from_float(linear, recipe), o.x.bf16
+    layers = device.rotation(lambda: deepcopy(layer), o.w.q.nbytes)
+    case = _case(o, lambda: next(layers)(x), x_size=2)
+    return replace(case, arithmetic="float" if recipe == "weight-only" else "fp8")
 
 
-def grouped_stacked(shape: Shape) -> Case:
+def _rowwise(o: Operands, op: Callable[..., Tensor], w: Tensor) -> Run:
+    x, scales = o.x.q, (o.x.scale, o.w.scale)
+    return o.cold(lambda w: op(x, w, *scales), w)
+
+
+def rowwise(work: Work, device: Device) -> Case:
+    o = Operands(work.shape, device)
+    return _case(o, _rowwise(o, genai_ops.f8f8bf16_rowwise, o.w.q))
+
+
+def preshuffled(work: Work, device: Device) -> Case:
+    o = Operands(work.shape, device)
+    return _case(
+        o, _rowwise(o, genai_ops.f8f8bf16_rowwise_preshuffle, genai_ops.ck_preshuffle(o.w.q))
+    )
+
+
+def tensorwise(work: Work, device: Device) -> Case:
+    o = Operands(work.shape, device)
+    for operand in (o.x, o.w):
+        operand.use_one_scale()
+    scale = o.x.scale[0] * o.w.scale[0]
+    return _case(o, o.cold(lambda w: genai_ops.f8f8bf16(o.x.q, w, scale), o.w.q))
+
+
+def weight_only(work: Work, device: Device) -> Case:
+    o = Operands(work.shape, device)
+    return _case(
+        o, o.cold(lambda w: genai_ops.bf16f8bf16_rowwise(o.x.bf16, w, o.w.scale), o.w.q), x_size=2
+    )
+
+
+def dense(work: Work, device: Device) -> Case:
+    o = Operands(work.shape, device)
+    case = _case(o, o.cold(partial(genai_ops.bf16bf16bf16, o.x.bf16), o.w.bf16), 2, 2)
+    return replace(
+        case, peers={name: build for name, build in case.peers.items() if "bf16" in name}
+    )
+
+
+def block_scaled(work: Work, device: Device, by_group: bool) -> Case:
+    o = Operands(work.shape, device)
+    op: Callable[..., Tensor] = (
+        genai_ops.f8f8bf16_groupwise if by_group else genai_ops.f8f8bf16_blockwise
+    )
+    scales = [o.x.in_blocks(every_row=by_group), o.w.in_blocks(every_row=False)]
+    if by_group:
+        scales = [each.T.contiguous() for each in scales]
+    case = _case(o, o.cold(lambda w: op(o.x.q, w, *scales), o.w.q))
+    return replace(
+        case,
+        peers={"our f8f8bf16_rowwise": lambda: _rowwise(o, genai_ops.f8f8bf16_rowwise, o.w.q)}
+        | case.peers,
+    )
+
+
+def int8(work: Work, device: Device) -> Case:
+    m, n, k = work.shape
+    device.require_memory(4 * n * k + 14 * m * (n + k) + 2 * device.cold_bytes)
+    x, w = (
+        tiled(lambda rows: torch.randint(-64, 64, (rows, k)).to(device.torch, torch.int8), size)
+        for size in (m, n)
+    )
+    rows, columns = spread(m, 32), spread(n, 131)
+    expected = x[rows].double() @ w[columns].double().T / 2
+
+    def cold(gemm: Callable[[Tensor], Tensor]) -> Run:
+        weights = device.rotation(w.clone, w.nbytes)
+        return lambda: gemm(next(weights))
+
+    return Case(
+        cold(lambda w: genai_ops.i8i8bf16(x, w, 0.5)),
+        {"torch._int_mm": lambda: cold(lambda w: (torch._int_mm(x, w.T) * 0.5).to(BF16))},
+        lambda y: relative_error(y[rows][:, columns], expected),
+        w.nbytes,
+        x.nbytes + w.nbytes + 2 * m * n,
+        2 * m * n * k,
+        "int8",
+    )
+
+
+def batched(work: Work, device: Device) -> Case:
+    (m, n, k), count = work.shape, work.groups or BATCH
+    o = Operands(Shape(count * m, n, k), device, count)
+    x, op = o.x.q.view(count, m, k), genai_ops.f8f8bf16_rowwise_batched
+    case = _case(o, o.cold(lambda w: op(x, w, o.x.scale, o.w.scale), o.w.q.view(count, n, k)))
+    return replace(
+        case,
+        peers={
+            "torch.bmm bf16": lambda: o.cold(
+                lambda w: o.x.bf16.view(count, m, k) @ w.mT, o.w.bf16.view(count, n, k)
+            )
+        },
+        error=partial(o.error, group_of_row=torch.arange(count * m) // m),
+        moved_bytes=case.moved_bytes + (count - 1) * n * k,
+    )
+
+
+def _routings(tokens: int, experts: int) -> list[Tensor]:
+    """The same uneven counts, dealt to the experts in several orders. Popularity is 1 / rank."""
+    sizes = torch.multinomial(1 / torch.arange(1.0, experts + 1), tokens, True).bincount(
+        minlength=experts
+    )
+    return [sizes[torch.randperm(experts)] for _ in range(16)]
+
+
+def grouped_stacked(work: Work, device: Device, form: str) -> Case:
     """M tokens, routed unevenly to experts of N x K."""
-    require_memory(shape, EXPERTS)
-    x, expert = _operands(shape)
-    w = expert.repeat(EXPERTS, 1, 1)
-    (xq, x_scale), (wq, w_scale) = genai_ops.quantize_fp8_row(x), genai_ops.quantize_fp8_row(w)
+    (m, n, k), experts = work.shape, work.groups or EXPERTS
+    o, routings = Operands(work.shape, device, experts), _routings(m, experts)
 
-    def routed(gemm: Callable[[Tensor, Tensor], Tensor], w: Tensor) -> Run:
-        weights, routings = rotation(w.clone, w.nbytes), cycle(_routings(shape.m))
-        return lambda: gemm(next(weights), next(routings))
+    def routed(gemm: Callable[[Tensor, Tensor], Tensor], w: Tensor, as_ends: bool = False) -> Run:
+        sizes = cycle(
+            [(each.cumsum(0).int() if as_ends else each).to(device.torch) for each in routings]
+        )
+        return o.cold(lambda w: gemm(w, next(sizes)), w.view(experts, n, k))
 
-    def ours(wq: Tensor, sizes: Tensor) -> Tensor:
-        return genai_ops.f8f8bf16_rowwise_grouped_stacked(xq, wq, x_scale, w_scale, sizes)
+    def loop(w: Tensor, sizes: Tensor) -> Tensor:
+        groups = enumerate(o.x.bf16.split(sizes.tolist()))
+        return torch.cat([F.linear(rows, w[expert]) for expert, rows in groups if len(rows)])
 
-    def grouped_mm(w: Tensor, sizes: Tensor) -> Tensor:
-        return torch._grouped_mm(x, w.mT, sizes.cumsum(0, dtype=torch.int32))
-
+    if form == "bf16":
+        ours = routed(partial(genai_ops.bf16bf16bf16_grouped_stacked, o.x.bf16), o.w.bf16)
+    elif form == "rowwise":
+        op = genai_ops.f8f8bf16_rowwise_grouped_stacked
+        ours = routed(lambda w, sizes: op(o.x.q, w, o.x.scale, o.w.scale, sizes), o.w.q)
+    else:
+        for operand in (o.x, o.w):  # The order of x's scales would follow the routing.
+            operand.use_one_scale()
+        x_scale = o.x.in_blocks(every_row=True)
+        w_scale = o.w.scale[:1].repeat(experts, x_scale.shape[1], -(-n // 128))
+        ours = routed(
+            lambda w, sizes: genai_ops.f8f8bf16_groupwise_grouped(
+                o.x.q, w, x_scale, w_scale, sizes
+            ),
+            o.w.q,
+        )
     peers: dict[str, Callable[[], Run]] = {
-        "torch._grouped_mm bf16": lambda: routed(grouped_mm, w),
-        "a loop of F.linear bf16": lambda: routed(partial(_loop_over_experts, x), w),
+        "torch._grouped_mm bf16": lambda: routed(
+            lambda w, ends: torch._grouped_mm(o.x.bf16, w.mT, ends), o.w.bf16, True
+        )
     }
-    return Case(routed(ours, wq), peers, wq.nbytes)
+    if device.backend == "cpu":  # A GPU would have to wait for the sizes.
+        peers["a loop of F.linear bf16"] = lambda: routed(loop, o.w.bf16)
+    size = 2 if form == "bf16" else 1
+    case = _case(o, ours, size, size)
+    return replace(
+        case,
+        peers=peers,
+        error=partial(o.error, group_of_row=torch.repeat_interleave(routings[0])),
+        moved_bytes=case.moved_bytes + (int(routings[0].count_nonzero()) - 1) * size * n * k,
+    )
 
 
-def call_overhead(shape: Shape) -> Case:
+def call_overhead(work: Work, device: Device) -> Case:
     """Warm operands, for a shape so small that only the way to the kernel counts."""
-    x, w = _operands(shape)
-    (xq, x_scale), (wq, w_scale) = genai_ops.quantize_fp8_row(x), genai_ops.quantize_fp8_row(w)
-    ours = partial(genai_ops.f8f8bf16_rowwise, xq, wq, x_scale, w_scale)
-    addmm = partial(torch.addmm, torch.zeros(shape.n), x.float(), w.float().T)
-    return Case(ours, {"torch.addmm fp32": lambda: addmm}, wq.nbytes)
+    if device.backend != "cpu":
+        raise NotMeasured("a graph leaves out the cost of a call")
+    o = Operands(work.shape, device)
+    ours = partial(genai_ops.f8f8bf16_rowwise, o.x.q, o.w.q, o.x.scale, o.w.scale)
+    addmm = partial(torch.addmm, torch.zeros(work.shape.n), o.x.bf16.float(), o.w.bf16.float().T)
+    return replace(_case(o, ours), peers={"torch.addmm fp32": lambda: addmm}, is_warm=True)

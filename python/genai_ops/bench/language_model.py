@@ -123,15 +123,18 @@ def generate(
     return {name: Generation(texts[name], median(speeds[name])) for name in models}
 
 
+def sample_tokens(tokenizer: Any, count: int) -> Tensor:
+    """From chapters of the Python language reference, which every Python carries."""
+    text = "\n".join(topics[name] for name in _CHAPTERS)
+    return tokenizer(text, return_tensors="pt", verbose=False).input_ids[:, :count]
+
+
 @torch.inference_mode()
 def window_losses(
     model: Any, tokenizer: Any, windows: int, on_window: Callable[[], None] = lambda: None
 ) -> list[float]:
-    """The loss on chapters of the Python language reference, which every Python carries."""
-    text = "\n".join(topics[name] for name in _CHAPTERS)
-    ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids[:, : windows * WINDOW]
     losses = []
-    for window in ids.split(WINDOW, dim=1):
+    for window in sample_tokens(tokenizer, windows * WINDOW).split(WINDOW, dim=1):
         losses.append(model(window, labels=window).loss.item())
         on_window()
     return losses

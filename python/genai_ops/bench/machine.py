@@ -1,51 +1,29 @@
-"""What the benchmarks need to know about this machine."""
+"""What the benchmarks need to know about the host."""
 
 import os
-import platform
-import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 import torch
 
-from genai_ops._backends import backend_for
-
-
-def _field(path: str, name: str) -> str | None:
-    try:
-        match = re.search(rf"^{name}\s*:\s*(.+)$", Path(path).read_text(), re.MULTILINE)
-    except OSError:
-        return None
-    return match[1] if match else None
-
-
-def cpu_name() -> str:
-    return _field("/proc/cpuinfo", "model name") or platform.machine()
-
-
-def instruction_set() -> str:
-    """The one that CPU calls use. Raises RuntimeError if the back end is unavailable."""
-    backend = backend_for(torch.empty(0, device="cpu"))
-    if isinstance(backend, str):
-        raise RuntimeError(backend)
-    return backend.variant
-
-
-def description() -> str:
-    return f"{cpu_name()}, {instruction_set()}, torch {torch.__version__}"
+from genai_ops._host import proc_field
 
 
 def available_memory() -> int:
-    if available := _field("/proc/meminfo", "MemAvailable"):
-        return int(available.split()[0]) * 1024
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """Within a container's limit, if there is one."""
+    free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if available := proc_field("/proc/meminfo", "MemAvailable"):
+        free = int(available.split()[0]) * 1024
+    with suppress(OSError, ValueError):
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
 
 
 def peak_memory() -> int:
     """The most that this process has had resident since `reset_peak_memory`. Linux only."""
-    return int((_field("/proc/self/status", "VmHWM") or "0").split()[0]) * 1024
+    return int((proc_field("/proc/self/status", "VmHWM") or "0").split()[0]) * 1024
 
 
 def reset_peak_memory() -> None:

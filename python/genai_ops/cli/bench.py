@@ -1,126 +1,129 @@
-"""Time an op against the fastest way to do the same in torch."""
+"""Time ops against the fastest other ways to do the same."""
 
 import argparse
-import math
-import re
-import warnings
-from collections.abc import Iterable
-from functools import partial
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
-import torch
+from genai_ops._files import write_atomically
+from genai_ops.bench import figures, report, runner, targets
+from genai_ops.bench.case import Work
+from genai_ops.bench.results import Results
+from genai_ops.bench.runner import Settings
+from genai_ops.bench.worker import sessions
+from genai_ops.cli import case_options
+from genai_ops.cli.output import Steps, complain, show, show_table
 
-from genai_ops.bench import machine, targets
-from genai_ops.bench.case import NotMeasured, Shape
-from genai_ops.bench.cases import CASES
-from genai_ops.bench.measure import Row, measure
-from genai_ops.cli.output import Steps, complain, cpu_is_usable, new_table, show
-
-DEFAULT_SHAPES = [Shape(m, 4096, 4096) for m in (1, 4, 16, 64, 512)]
-
-
-def _shapes(text: str) -> list[Shape]:
-    shapes = []
-    for part in text.split(","):
-        match = re.fullmatch(
-            r"\s*" + r"\s*[xX×]\s*".join([r"([1-9][0-9]{0,11})"] * 3) + r"\s*", part
-        )
-        if not match:
-            raise argparse.ArgumentTypeError(
-                f"{part!r} is not MxNxK with sizes from 1, as in 16x4096x4096"
-            )
-        shapes.append(Shape(*map(int, match.groups())))
-    return shapes
+Writers = dict[Path, Callable[[Results], str]]
+_SECONDS_BETWEEN_SAVES = 5
 
 
-def _thread_counts(text: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(re.fullmatch("[1-9][0-9]{0,2}", part) for part in parts):
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not a list of counts from 1 to 999, as in 1,2"
-        )
-    return [int(part) for part in parts]
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+def _file_to_write(text: str) -> Path:
+    """Checked now, and not after an hour of timing."""
+    path = Path(text).resolve()
+    if path.exists() and not path.is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a plain file")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{path.parent} is not a folder that can be written to")
+    return path
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    case_options.configure(parser, processes=5, seconds=1.5)
     add = parser.add_argument
+    add("--peers", metavar="NAME,...", help="only peers whose names start so; or all, or none")
+    add("--list-shapes", action="store_true", help="print one MxNxK on each line, and run nothing")
     add(
-        "--op",
-        choices=CASES,
-        metavar="OP",
-        help="one of %(choices)s (default: Fp8Linear). Quantizers work on [M, K]",
+        "--targets",
+        nargs="?",
+        const=[],
+        type=case_options.names_from(list(targets.SETS)),
+        metavar="SET,...",
+        help=f"measure the project's speed targets, or only those of {', '.join(targets.SETS)}",
     )
-    add("--shapes", type=_shapes, metavar="MxNxK,...", help="default: N = K = 4096, M = 1 to 512")
-    add("--threads", type=_thread_counts, metavar="T,...", help="default: torch's thread count")
-    add("--seconds", type=_seconds, default=1.0, help="least time to spend on a row (default: 1)")
-    add("--targets", action="store_true", help="measure every speed target of the project")
+    add(
+        "--out",
+        type=_file_to_write,
+        metavar="JSON",
+        help="write the results, for `genai-ops compare`",
+    )
+    add("--csv", type=_file_to_write, metavar="CSV", help="write them for a spreadsheet")
+    add("--report", type=_file_to_write, metavar="HTML", help="write them as a page, with plots")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.targets and (args.op or args.shapes):
+    backend = case_options.backend_of(args)
+    if args.targets is None:
+        works = case_options.works_of(args)
+    elif args.op or args.shapes:
         complain("--targets has its own ops and shapes, so it takes neither --op nor --shapes")
         return 2
-    if not cpu_is_usable():
-        return 2
-    if args.targets:
-        return print_table(targets.jobs(args.threads or [1, 2], args.seconds))
-    op, shapes = args.op or "Fp8Linear", args.shapes or DEFAULT_SHAPES
-    return print_table(op_jobs(op, shapes, args.threads or [torch.get_num_threads()], args.seconds))
-
-
-def op_jobs(
-    op: str, shapes: list[Shape], thread_counts: list[int], seconds: float
-) -> list[targets.Job]:
-    return [
-        partial(measure, op, CASES[op], shape, threads, seconds)
-        for threads in thread_counts
-        for shape in shapes
+    else:
+        backend = args.backend or (backend if "gpu" in args.targets else "cpu")
+        names = args.targets or (list(targets.ON_THE_CPU) if backend == "cpu" else ["gpu"])
+        works = [work for name in names for work in targets.SETS[name](args.threads or [1, 2])]
+    if args.list_shapes:
+        print(*dict.fromkeys(work.shape for work in works), sep="\n")
+        return 0
+    outputs = [
+        (args.out, Results.to_json),
+        (args.csv, figures.to_csv),
+        (args.report, report.to_html),
     ]
+    writers: Writers = {path: write for path, write in outputs if path}
+    if len(writers) < sum(bool(path) for path, _ in outputs) or (
+        args.shapes and Path(args.shapes).resolve() in writers
+    ):
+        complain("--out, --csv, --report and --shapes must name different files")
+        return 2
+    wanted = [name.strip() for name in args.peers.split(",")] if args.peers else None
+    peers = {"all": [""], "none": []}.get(args.peers, wanted)
+    processes = args.processes or (args.default_processes if args.targets is None else 1)
+    return measure_and_show(works, Settings(backend, processes, args.seconds, peers), writers)
 
 
-def print_table(jobs: Iterable[targets.Job]) -> int:
-    """Returns the exit status: 1 if a row could not be measured."""
-    pending, rows, skipped = list(jobs), [], []
-    try:
-        with warnings.catch_warnings(record=True) as notes, Steps("Timing", len(pending)) as steps:
-            for job in pending:
-                try:
-                    rows.append(job())
-                except NotMeasured as error:
-                    skipped.append(f"skipped: {error}")
-                steps.advance()
-    finally:  # An interrupted run still shows what it measured.
-        _print_rows(rows)
-    for message in dict.fromkeys([*(str(note.message) for note in notes), *skipped]):
-        complain(message)
-    return 1 if skipped else 0
+def _save(results: Results, writers: Writers) -> None:
+    for path, write in writers.items():
+        write_atomically(path, write(results))
 
 
-def _amount(value: float, unit: str) -> str:
-    if unit == "B":
-        return f"{value / 2**20:.0f} MiB"
-    return f"{value * 1e6:.1f} µs" if value < 1e-3 else f"{value * 1e3:.2f} ms"
+def measure_and_show(works: Sequence[Work], settings: Settings, writers: Writers) -> int:
+    """Returns the exit status: 1 if a case could not be measured."""
+    with sessions(settings.processes) as session:
+        results = runner.begin(session, works, settings.backend)
+        saved_at = 0.0
+
+        def after_each() -> None:
+            nonlocal saved_at
+            steps.advance()
+            if results.measured and time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
+                _save(results, writers)  # Even a run that is killed keeps nearly all that it had.
+                saved_at = time.monotonic()
+
+        try:
+            with Steps("Timing", len(works) * settings.processes) as steps:
+                runner.run(session, results, settings, after_each)
+        finally:
+            _show(results, settings.peers or [])
+            if results.measured or results.is_complete:
+                _save(results, writers)
+    return int(any(row.skipped for row in results.rows))
 
 
-def _print_rows(rows: list[Row]) -> None:
-    numeric = ("threads", "ours", "peer", "ratio")
-    has_targets = any(row.target for row in rows)
-    table = new_table("work", *numeric, "fastest peer", *["target"] * has_targets, numeric=numeric)
-    for row in rows:
-        amounts = (_amount(row.ours, row.unit), _amount(row.peer, row.unit))
-        cells = [row.work, str(row.threads), *amounts, f"{row.ratio:.2f}×", row.peer_name]
-        if row.target:
-            cells.append(f"{row.target}×" + ("" if row.ratio >= row.target else " MISSED"))
-        table.add_row(*cells)
-    if rows:
-        show(machine.description())
-        show(table)
+def _show(results: Results, wanted_peers: list[str]) -> None:
+    if results.measured:
+        show(results.title)
+    show_table([figures.cells(results, row) for row in results.measured])
+    show_table(figures.series(results))
+    known = [name.lower() for row in results.measured for name in (*row.contenders, *row.absent)]
+    unknown = [
+        each
+        for each in wanted_peers
+        if known and not any(name.startswith(each.lower()) for name in known)
+    ]
+    for note in figures.notes(results) + [
+        f"no peer's name starts with {name!r}" for name in unknown
+    ]:
+        complain(note)

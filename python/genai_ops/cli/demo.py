@@ -6,7 +6,9 @@ from collections.abc import Callable
 import torch
 
 from genai_ops.bench import language_model
-from genai_ops.bench.case import NotMeasured
+from genai_ops.bench.case import NotMeasured, Work
+from genai_ops.bench.cases import default_shapes
+from genai_ops.bench.runner import Settings
 from genai_ops.cli import bench
 from genai_ops.cli.output import Steps, complain, cpu_is_usable, new_table, show
 
@@ -33,8 +35,11 @@ def run(args: argparse.Namespace) -> int:
     except NotMeasured as error:
         complain(f"--model: {error}")
         return 2
-    shapes, threads = bench.DEFAULT_SHAPES[:4], [torch.get_num_threads()]
-    return bench.print_table(bench.op_jobs("Fp8Linear", shapes, threads, seconds=0.5))
+    works = [
+        Work("Fp8Linear", shape, torch.get_num_threads())
+        for shape in default_shapes("Fp8Linear")[:4]
+    ]
+    return bench.measure_and_show(works, Settings("cpu", 1, 0.5, ["F.linear", "oneDNN"]), {})
 
 
 def _compare(name: str) -> None:

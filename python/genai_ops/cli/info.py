@@ -9,8 +9,8 @@ import torch
 import genai_ops
 from genai_ops import _core
 from genai_ops._backends import LIBRARIES
+from genai_ops._host import cpu_name
 from genai_ops._libraries import build_record
-from genai_ops.bench.machine import cpu_name
 from genai_ops.cli.amd_devices import amd_devices
 
 

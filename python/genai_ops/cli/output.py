@@ -8,10 +8,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from genai_ops._backends import LIBRARIES
+from genai_ops.bench import figures
 
 
 def show(*renderables: object) -> None:
-    width = None if sys.stdout.isatty() else 140
+    width = None if sys.stdout.isatty() else 200
     Console(markup=False, emoji=False, highlight=False, width=width).print(*renderables)
 
 
@@ -32,6 +33,15 @@ def new_table(*headers: str, numeric: tuple[str, ...] = ()) -> Table:
     for header in headers:
         table.add_column(header, justify="right" if header in numeric else "left", overflow="fold")
     return table
+
+
+def show_table(rows: list[dict[str, str]]) -> None:
+    headers, cells = figures.table_of(rows)
+    table = new_table(*headers, numeric=tuple(set(headers) - set(figures.TEXT_COLUMNS)))
+    for row in cells:
+        table.add_row(*row)
+    if rows:
+        show(table)
 
 
 class Steps:

@@ -1,0 +1,17 @@
+"""What Linux says of this machine."""
+
+import platform
+import re
+from pathlib import Path
+
+
+def proc_field(path: str, name: str) -> str | None:
+    try:
+        match = re.search(rf"^{name}\s*:\s*(.+)$", Path(path).read_text(), re.MULTILINE)
+    except OSError:
+        return None
+    return match[1] if match else None
+
+
+def cpu_name() -> str:
+    return proc_field("/proc/cpuinfo", "model name") or platform.machine()

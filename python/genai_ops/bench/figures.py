@@ -1,0 +1,185 @@
+"""The figures of a run, as its table, its CSV and its report all show them."""
+
+import csv
+import io
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from genai_ops.bench import stats
+from genai_ops.bench.results import Results, Row
+
+
+def printable(text: str) -> str:
+    """A label may hold anything, and a terminal would obey its control characters."""
+    return "".join(each if each.isprintable() else " " for each in text)
+
+
+def amount(value: float, unit: str) -> str:
+    if unit == "B":
+        return f"{value / 2**20:.0f} MiB"
+    return f"{value * 1e6:.1f} µs" if value < 1e-3 else f"{value * 1e3:.2f} ms"
+
+
+def work_of(row: Row) -> str:
+    label = f" [{printable(row.work.label)[:60]}]" if row.work.label else ""
+    return printable(row.work.name) + label + " (warm)" * row.is_warm
+
+
+def _against(target: float | None, ratio: float | None) -> str:
+    return "" if target is None else f"{target:g}×" + " MISSED" * (ratio is None or ratio < target)
+
+
+def cells(results: Results, row: Row) -> dict[str, str]:
+    time, share, is_time = row.ours.value, results.roofline_share(row), row.unit == "s"
+    spread = "" if row.ratio_spread is None else f" ±{row.ratio_spread:.0%}"
+    return {
+        "work": work_of(row),
+        "threads": str(row.work.threads),
+        "ours": amount(time, row.unit),
+        "TFLOPS": f"{row.flops / time / 1e12:.3f}" if row.flops and is_time else "",
+        "GB/s": f"{row.bytes / time / 1e9:.1f}" if is_time else "",
+        "roofline": "" if share is None else f"{share:.0%}",
+        "error": f"{row.ours.error:.1e}" if row.ours.error else "0",
+        "ratio": "" if row.ratio is None else f"{row.ratio:.2f}×{spread}",
+        "fastest peer": row.baseline or "none",
+        "target": _against(row.work.target, row.ratio),
+    }
+
+
+class Table(NamedTuple):
+    headers: list[str]
+    rows: list[list[str]]
+
+
+TEXT_COLUMNS = (
+    "work",
+    "fastest peer",
+    "target",
+    "series",
+    "lowest at",
+    "verdict",
+    "drift cancelled by",
+)
+
+
+def table_of(rows: list[dict[str, str]]) -> Table:
+    """Without the columns that are empty."""
+    headers = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
+    return Table(headers, [[row[name] for name in headers] for row in rows])
+
+
+def series(results: Results) -> list[dict[str, str]]:
+    members: dict[tuple[str, int], list[tuple[float, Row]]] = defaultdict(list)
+    for row in results.measured:
+        if row.work.series and row.ratio:
+            members[row.work.series, row.work.threads].append((row.ratio, row))
+    summaries = []
+    for (name, threads), pairs in members.items():
+        mean, (lowest, row) = (
+            stats.geometric_mean([ratio for ratio, _ in pairs]),
+            min(pairs, key=lambda pair: pair[0]),
+        )
+        summaries.append(
+            {
+                "series": name,
+                "threads": str(threads),
+                "cases": str(len(pairs)),
+                "geometric mean": f"{mean:.2f}×",
+                "lowest": f"{lowest:.2f}×",
+                "lowest at": str(row.work.shape),
+                "target": _against(row.work.series_target, mean),
+            }
+        )
+    return summaries
+
+
+def notes(results: Results) -> list[str]:
+    """What each baseline ran, and why a peer or a case did not."""
+    ran = {
+        row.baseline: row.contenders[row.baseline].ran for row in results.measured if row.baseline
+    }
+    lines = [f"{name} ran {', '.join(ops)}" for name, ops in ran.items() if ops]
+    lines += [
+        f"{name} is left out: {reason}"
+        for row in results.rows
+        for name, reason in row.absent.items()
+    ]
+    lines += [f"skipped: {work_of(row)}: {row.skipped}" for row in results.rows if row.skipped]
+    return list(dict.fromkeys(map(printable, lines))) + ["the run was interrupted"] * (
+        not results.is_complete
+    )
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def to_csv(results: Results) -> str:
+    """A line for each contender of each case."""
+    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+    work_columns = (
+        "op",
+        "label",
+        "M",
+        "N",
+        "K",
+        "groups",
+        "indices",
+        "threads",
+        "warm",
+        "contender",
+    )
+    writer.writerow(
+        (
+            *work_columns,
+            "value",
+            "unit",
+            "processes",
+            "tflops",
+            "gb_per_s",
+            "roofline_share",
+            "error",
+            "over_ours",
+            "note",
+        )
+    )
+    for row in results.rows:
+        work = row.work
+        start = (
+            work.op,
+            work.label,
+            *work.shape,
+            work.groups or "",
+            work.indices,
+            work.threads,
+            int(row.is_warm),
+        )
+        lines: list[tuple[Any, ...]] = []
+        for name, each in row.contenders.items() if row.is_measured else ():
+            if not each.samples:
+                continue
+            share = results.roofline_share(row) if name == "ours" else None
+            rates = (
+                (row.flops / each.value / 1e12, row.bytes / each.value / 1e9)
+                if row.unit == "s"
+                else ("", "")
+            )
+            # A peer moves other bytes than we do.
+            figures = (
+                rates[0],
+                rates[1] if name == "ours" else "",
+                share,
+                each.error,
+                each.value / row.ours.value,
+            )
+            lines.append(
+                (name, each.value, row.unit, len(each.samples), *figures, " ".join(each.ran))
+            )
+        reasons = ({"ours": row.skipped} if row.skipped else {}) | row.absent
+        lines += [(name, *[""] * 8, reason) for name, reason in reasons.items()]
+        writer.writerows(map(_as_text, (*start, *line)) for line in lines)
+    return text.getvalue()

@@ -1,0 +1,51 @@
+"""Times two installed builds in alternating turns, so that the machine's drift hits both alike."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from genai_ops.bench import runner, timing
+from genai_ops.bench.case import NotMeasured
+from genai_ops.bench.results import Results, Row
+from genai_ops.bench.runner import Settings
+
+
+def _measure(workers: Sequence[Any], rows: Sequence[Row], settings: Settings) -> None:
+    for worker, row in zip(workers, rows, strict=True):
+        try:
+            prepared = worker.prepare(settings.backend, asdict(row.work), [])
+            if not row.contenders:
+                runner.take_facts(row, prepared)
+        except NotMeasured as error:
+            row.skipped = str(error)
+    # If only the base runs it, it is timed alone, and the case shows as broken.
+    timers = {
+        str(i): worker.turn
+        for i, (worker, row) in enumerate(zip(workers, rows, strict=True))
+        if not row.skipped
+    }
+    try:
+        times = timing.race(timers, settings.seconds / settings.processes) if timers else {}
+    except NotMeasured as error:
+        rows[-1].skipped, times = str(error), {}
+    for side, seconds in times.items():
+        rows[int(side)].ours.samples.append(seconds)
+
+
+def run(
+    workers: Sequence[Any],
+    sides: Sequence[Results],
+    settings: Settings,
+    after_each: Callable[[], None],
+) -> None:
+    """Fills each side's results as it goes."""
+    for process in range(settings.processes):
+        for worker in workers if process else ():
+            worker.renew()
+        order = -1 if process % 2 else 1  # Neither always gets the first pick of memory.
+        for rows in zip(*(side.rows for side in sides), strict=True):
+            if not any(row.skipped for row in rows):
+                _measure(workers[::order], rows[::order], settings)
+            after_each()
+    for side in sides:
+        side.is_complete = True

@@ -1,0 +1,155 @@
+"""What a run measured, as its JSON file holds it."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from genai_ops._files import BadFileError, read_limited
+from genai_ops.bench import stats
+from genai_ops.bench.case import Work
+
+FORMAT, VERSION = "genai-ops bench", 1
+LARGEST_MIB = 64
+
+
+@dataclass
+class Contender:
+    error: float | None
+    """Against the reference, or None for a yardstick."""
+    samples: list[float] = field(default_factory=list)
+    """One for each process, in the case's unit. A peer that lagged far behind has only one."""
+    ran: list[str] = field(default_factory=list)
+    """The torch ops inside a call."""
+
+    @property
+    def value(self) -> float:
+        return median(self.samples)
+
+
+@dataclass
+class Row:
+    work: Work
+    contenders: dict[str, Contender] = field(default_factory=dict)
+    """Ours, under "ours", and the peers."""
+    absent: dict[str, str] = field(default_factory=dict)
+    """Why each other peer did not run."""
+    skipped: str | None = None
+    unit: str = "s"
+    flops: float = 0
+    bytes: float = 0
+    arithmetic: str = "float"
+    is_warm: bool = False
+
+    @property
+    def ours(self) -> Contender:
+        return self.contenders["ours"]
+
+    @property
+    def is_measured(self) -> bool:
+        return not self.skipped and "ours" in self.contenders and bool(self.ours.samples)
+
+    @property
+    def baseline(self) -> str | None:
+        """The fastest peer of those that count."""
+        names = [
+            name
+            for name, each in self.contenders.items()
+            if name != "ours" and name.startswith(self.work.against) and each.samples
+        ]
+        return min(
+            names,
+            key=lambda name: (
+                len(self.contenders[name].samples) < len(self.ours.samples),
+                self.contenders[name].value,
+            ),
+            default=None,
+        )
+
+    def log_ratios(self, peer: str) -> list[float]:
+        """Of the peer's figure to ours, in each process."""
+        return [
+            math.log(theirs / ours)
+            for theirs, ours in zip(self.contenders[peer].samples, self.ours.samples, strict=False)
+        ]
+
+    @property
+    def ratio(self) -> float | None:
+        """Above 1, ours is faster than the baseline."""
+        return None if self.baseline is None else math.exp(median(self.log_ratios(self.baseline)))
+
+    @property
+    def ratio_spread(self) -> float | None:
+        """Half of its 95% interval over the processes, as a share of it."""
+        if self.baseline is None or len(ratios := self.log_ratios(self.baseline)) < 2:
+            return None
+        return math.expm1(min(stats.half_width([stats.of_mean(ratios)], 0.05), 10))
+
+
+@dataclass
+class Results:
+    machine: dict[str, Any]
+    versions: dict[str, str]
+    pins: dict[str, str]
+    tuned: dict[str, str]
+    """The choices of the tuning cache that were in force."""
+    started: str
+    rows: list[Row]
+    rooflines: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By the number of threads."""
+    is_complete: bool = False
+    format: str = FORMAT
+    version: int = VERSION
+
+    @property
+    def measured(self) -> list[Row]:
+        return [row for row in self.rows if row.is_measured]
+
+    @property
+    def title(self) -> str:
+        parts = (
+            self.machine.get("device"),
+            self.machine.get("kernels"),
+            f"torch {self.versions.get('torch')}",
+        )
+        return ", ".join(str(part) for part in parts if part)
+
+    def roofline_share(self, row: Row) -> float | None:
+        """The least time that the measured peaks allow, over ours. Warm data can pass 1."""
+        peaks = self.rooflines.get(str(row.work.threads))
+        if not peaks or row.unit != "s":
+            return None
+        return max(row.flops / peaks[row.arithmetic], row.bytes / peaks["memory"]) / row.ours.value
+
+    def to_json(self) -> str:
+        return (
+            json.dumps({"format": self.format, "version": self.version} | asdict(self), indent=1)
+            + "\n"
+        )
+
+
+def read(path: Path) -> Results:
+    import msgspec  # A machine that only runs benchmarks does not need it.
+
+    try:
+        data = json.loads(read_limited(path, LARGEST_MIB))
+        if not isinstance(data, dict) or data.get("format") != FORMAT:
+            raise BadFileError(f"{path}: it is not what `genai-ops bench --out` writes")
+        if data.get("version") != VERSION:
+            raise BadFileError(
+                f"{path}: it has version {data.get('version')!r}, but this release reads {VERSION}"
+            )
+        results = msgspec.convert(data, Results)
+    except BadFileError:
+        raise
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise BadFileError(f"{path}: {error}") from None
+    for row in results.rows:
+        for name, contender in row.contenders.items():
+            if not all(1e-15 < sample < 1e18 for sample in contender.samples):
+                raise BadFileError(
+                    f"{path}: {name} has a sample for {row.work.name} that is no time or size"
+                )
+    return results

@@ -1,0 +1,44 @@
+"""A shape as a user gives it."""
+
+import re
+from typing import NamedTuple
+
+from genai_ops.bench.case import Shape
+
+LARGEST_SIZE = 10**12 - 1
+
+
+class Entry(NamedTuple):
+    label: str
+    shape: Shape
+    groups: int = 0
+    """Experts, or matrices of a batch, where the source has them."""
+
+
+class ShapeError(ValueError):
+    """Says where a shape is wrong, and why."""
+
+
+def size(value: object, name: str) -> int:
+    """From a number, or from the ways in which people and spreadsheets write a whole one."""
+    text = str(value).strip().removeprefix("'")
+    if re.fullmatch(r"[1-9][0-9]{0,2}\.[0-9]{3}", text):
+        raise ShapeError(
+            f"{name} is {text!r}, whose point may or may not mark thousands; write digits only"
+        )
+    if found := re.fullmatch(
+        r"\+?([0-9]{1,3}([,.\s'’_])[0-9]{3}(?:\2[0-9]{3})*|[0-9]{1,20})(?:[.,]00?)?", text
+    ):
+        if 1 <= (number := int(re.sub(r"[^0-9]", "", found[1]))) <= LARGEST_SIZE:
+            return number
+    raise ShapeError(
+        f"{name} is {text[:40]!r}, but must be a whole number from 1 to 10^12 - 1, in digits"
+    )
+
+
+def parse_mnk(text: str) -> Shape | None:
+    """None if the text is not three things with an x between them."""
+    parts = re.split(r"(?<=[0-9])\s*[xX×*]\s*(?=[-+0-9])", text.strip())
+    if len(parts) != 3 or not re.match(r"[-+]?[0-9]", parts[0]):
+        return None
+    return Shape(*(size(part, name) for part, name in zip(parts, "MNK", strict=True)))

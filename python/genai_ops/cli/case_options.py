@@ -1,0 +1,138 @@
+"""The options that say what to time, which `bench`, `compare --paired` and `tune` share."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from itertools import product
+
+import torch
+
+from genai_ops._backends import LIBRARIES
+from genai_ops.bench import shapes
+from genai_ops.bench.case import Work
+from genai_ops.bench.cases import CASES, GROUPED, SPARSE, default_shapes
+from genai_ops.bench.shapes import Entry
+
+
+def counts_up_to(most: int) -> Callable[[str], list[int]]:
+    def counts(text: str) -> list[int]:
+        parts = [part.strip() for part in text.split(",")]
+        if not all(re.fullmatch("[1-9][0-9]{0,11}", part) and int(part) <= most for part in parts):
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a list of counts from 1 to {most}, as in 1,2"
+            )
+        return list(dict.fromkeys(map(int, parts)))
+
+    return counts
+
+
+def _processes(text: str) -> int:
+    if not re.fullmatch("[1-9][0-9]?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count from 1 to 99")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+
+
+def names_from(choices: list[str]) -> Callable[[str], list[str]]:
+    def names(text: str) -> list[str]:
+        parts = [part.strip() for part in text.split(",")]
+        if unknown := [part for part in parts if part not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is none of {', '.join(choices)}")
+        return list(dict.fromkeys(parts))
+
+    return names
+
+
+def configure(parser: argparse.ArgumentParser, processes: int, seconds: float) -> None:
+    add = parser.add_argument
+    add(
+        "--op",
+        type=names_from(list(CASES)),
+        metavar="OP,...",
+        help=f"from {', '.join(CASES)} (default: Fp8Linear)",
+    )
+    add(
+        "--shapes",
+        metavar="FILE|PRESET|MxNxK,...",
+        help=f"presets: {', '.join(shapes.PRESETS)}. Quantizers work on [M, K]. A lookup has a batch of M, "
+        "on tables of N rows of K; for bucketize K counts the buckets (default: a few for the op)",
+    )
+    add(
+        "--tokens",
+        type=counts_up_to(2**31),
+        default=[1, 16, 128, 1024],
+        metavar="M,...",
+        help="M for a model's layers (default: 1,16,128,1024)",
+    )
+    add(
+        "--indices",
+        type=names_from(["uniform", "zipf"]),
+        default=["uniform"],
+        metavar="uniform,zipf",
+        help="for lookups and bucketize (default: uniform)",
+    )
+    add("--threads", type=counts_up_to(999), metavar="T,...", help="default: torch's thread count")
+    add("--backend", choices=LIBRARIES, help="default: a GPU's if there is one, or else cpu")
+    add(
+        "--processes",
+        type=_processes,
+        help=f"how many take each case, one after another (default: {processes})",
+    )
+    add(
+        "--seconds",
+        type=_seconds,
+        default=seconds,
+        help="most time to spend timing a case, unless two calls take longer (default: %(default)s)",
+    )
+    parser.set_defaults(default_processes=processes, refuse=parser.error)
+
+
+def backend_of(args: argparse.Namespace) -> str:
+    on_a_gpu = [
+        name
+        for name in ("ck", "cutlass")
+        if torch.cuda.is_available() and not isinstance(LIBRARIES[name].loaded, str)
+    ]
+    return args.backend or [*on_a_gpu, "cpu"][0]
+
+
+def entries_of(args: argparse.Namespace, op: str) -> list[Entry]:
+    if args.shapes is None:
+        return [Entry("", shape) for shape in default_shapes(op)]
+    if not hasattr(args, "entries"):  # A pipe can be read only once.
+        try:
+            args.entries = shapes.resolve(args.shapes, args.tokens)
+        except shapes.ShapeError as error:
+            args.refuse(f"argument --shapes: {error}")
+    return args.entries
+
+
+def ops_of(args: argparse.Namespace) -> list[str]:
+    is_tbe = (args.shapes or "").lower() in ("tbe", "tbe-int4")
+    return args.op or [
+        ("tbe-int4" if args.shapes.endswith("4") else "tbe-int8") if is_tbe else "Fp8Linear"
+    ]
+
+
+def works_of(args: argparse.Namespace) -> list[Work]:
+    """Each once, under its first label."""
+    thread_counts = args.threads or [torch.get_num_threads() if backend_of(args) == "cpu" else 1]
+    works: dict[tuple[str, int], Work] = {}
+    for op in ops_of(args):
+        for entry, indices, threads in product(
+            entries_of(args, op), args.indices if op in SPARSE else [""], thread_counts
+        ):
+            work = Work(
+                op, entry.shape, threads, entry.groups * (op in GROUPED), indices, label=entry.label
+            )
+            works.setdefault((work.name, threads), work)
+    return list(works.values())

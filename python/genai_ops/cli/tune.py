@@ -1,0 +1,71 @@
+"""Time each of a back end's kernels for a shape, and make the ops use one that beats the default."""
+
+import argparse
+from typing import Any
+
+import torch
+
+from genai_ops._backends import LIBRARIES
+from genai_ops.bench import figures
+from genai_ops.bench.case import NotMeasured, Work
+from genai_ops.bench.devices import device_for
+from genai_ops.bench.runner import Settings
+from genai_ops.bench.worker import sessions
+from genai_ops.cli import case_options
+from genai_ops.cli.output import Steps, complain, show, show_table
+from genai_ops.tuning import cache, tuner
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    case_options.configure(parser, processes=5, seconds=2)
+    parser.set_defaults(run=run)
+
+
+def _cells(work: Work, outcome: tuner.Outcome) -> dict[str, str]:
+    return {
+        "work": work.name,
+        "default": figures.amount(outcome.default_seconds, "s"),
+        "best candidate": outcome.best,
+        "gain": f"{outcome.gain:.2f}×",
+        "at least": f"{outcome.least_gain:.2f}×" if outcome.least_gain else "",
+        "verdict": "kept" if outcome.winner else "the default stays",
+    }
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = Settings(
+        case_options.backend_of(args), args.processes or args.default_processes, args.seconds
+    )
+    if settings.processes < 2:
+        args.refuse("argument --processes: it takes two or more to tell a gain from noise")
+    if len(args.threads or ()) > 1 or len(args.indices) > 1:
+        args.refuse("a choice holds for any --threads and --indices, so give the one that matters")
+    works, device = case_options.works_of(args), device_for(settings.backend).torch
+    library = LIBRARIES[settings.backend]
+    backend: Any = library.on(device)
+    scope = library.tuning_scope(
+        backend, torch.cuda.current_device() if device.type == "cuda" else 0
+    )
+    choices, rows, notes = backend.choices.split(), [], []
+    try:
+        with sessions(settings.processes) as session, Steps("Tuning", len(works)) as steps:
+            for work in works:
+                try:
+                    outcome = tuner.tune(session, work, settings, choices)
+                except NotMeasured as error:
+                    notes.append(f"skipped: {work.name}: {error}")
+                else:
+                    cache.record(scope, outcome.problem, outcome.winner, choices)
+                    rows.append(_cells(work, outcome))
+                    notes += [
+                        f"{name} is rejected for {work.name}: {why}"
+                        for name, why in outcome.rejected.items()
+                    ]
+                steps.advance()
+    finally:
+        show_table(rows)
+        for note in notes:
+            complain(note)
+    if rows:
+        show(f"New processes on {scope.device} take their choices from {cache.path()}")
+    return int(len(rows) < len(works))
