@@ -1,6 +1,7 @@
 """Runs each test that takes `backend` on every back end and instruction set, native or emulated."""
 
 import ctypes
+import os
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from simulated import (
     WRITTEN_FOR_E4M3FN,
 )
 from support import E4M3, ROOT, VARIANTS
+
+os.environ["GENAI_OPS_TUNING_CACHE"] = str(ROOT / "build/no-tuning-cache")  # Not the user's.
 
 settings.register_profile(
     "seeded",

@@ -56,3 +56,4 @@ def test_install_and_demo(tmp_path, source):
     assert 0.5 < float(ratios["weight memory, MiB"]) < 0.65
     assert 0.95 < float(ratios["perplexity"]) < 1.1
     assert "Fp8Linear 1x4096x4096" in ratios
+    assert (site / "genai_ops/bench/report.html").exists()
