@@ -31,6 +31,8 @@ PIP_BUILD = "$(BIN)/pip" install --no-build-isolation --no-deps \
 cmake_build = "$(BIN)/cmake" -S . -B $(1) -G Ninja --log-level=WARNING -DGENAI_OPS_WERROR=$(WERROR) \
 	-DGENAI_OPS_CK=OFF -DGENAI_OPS_CUTLASS=OFF $(2) && "$(BIN)/cmake" --build $(1)
 WORKERS ?= -n auto --maxprocesses 8 --dist worksteal
+# The workers share the cores, so a thread that spins while it waits holds up another.
+test test-sanitize: export OMP_WAIT_POLICY = passive
 comma := ,
 NEEDED = $(if $(filter ON,$(CK)),--need sim-wave32 $(if $(filter ON,$(CUTLASS)),--need sim-sm90) \
 	$(patsubst %,--need ck-sim-%,$(subst $(comma), ,$(AMD_ARCHITECTURES))))

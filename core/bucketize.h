@@ -54,19 +54,21 @@ struct BucketRule {
         mask(p.indices.dtype == Dtype::i32 ? UINT32_MAX : UINT64_MAX),
         keeps_index(p.keeps_indices ? p.keeps_indices[feature] : p.keeps_all_indices) {
     if (!starts.count) blocks = (blocks < buckets ? 1 : blocks / buckets) * buckets;
-    const auto product = [](uint64_t a, uint64_t b) {
-      return a > UINT64_MAX / b ? UINT64_MAX : a * b;
-    };
-    end = product(block, blocks), span = starts.count ? 0 : product(block, blocks / buckets);
+    const uint64_t own_blocks = starts.count ? 1 : blocks / buckets;
+    covers_all = block > UINT64_MAX / blocks;
+    end = covers_all ? UINT64_MAX : block * blocks;
+    span = starts.count || block > UINT64_MAX / own_blocks ? 0 : block * own_blocks;
   }
 
   GENAI_ANYWHERE Destination operator()(int64_t signed_index) const {
     const uint64_t index = signed_index & mask;
-    const Destination to = starts.count ? uneven(index)
-                           : index < end
-                               ? Destination{index / span, index % span}
-                               : Destination{index % blocks / (blocks / buckets), index / blocks};
+    const Destination to = starts.count ? uneven(index) : even(index);
     return {to.bucket, keeps_index ? index : to.index};
+  }
+
+  GENAI_ANYWHERE Destination even(uint64_t index) const {
+    if (index >= end && !covers_all) return {index % blocks / (blocks / buckets), index / blocks};
+    return span ? Destination{index / span, index % span} : Destination{0, index};
   }
 
   // Blocks of size 0 spread the indices over the whole range first.
@@ -90,8 +92,9 @@ struct BucketRule {
 
   BlockStarts starts;
   uint64_t buckets, block, blocks, mask;
-  bool keeps_index;
-  uint64_t end, span;  // The indices that all even blocks cover, and those of one bucket.
+  bool keeps_index, covers_all;
+  // The indices that all even blocks cover, and those of one bucket, or 0 for more than there are.
+  uint64_t end, span;
 };
 
 }  // namespace genai_ops

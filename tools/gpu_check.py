@@ -1,4 +1,4 @@
-"""Builds for this machine's NVIDIA GPU, runs the contract suite and the benchmarks, and writes one file.
+"""Builds for this machine's NVIDIA GPU, runs the benchmarks and the tests, and writes one file.
 
 It uses the packages of the Python that runs it, and no network.
 """
@@ -32,7 +32,8 @@ def missing(backend: str) -> list[str]:
         "cutlass", os.environ.get("GENAI_OPS_CUTLASS_DIR", "")
     ):
         found.append(
-            "CUTLASS's headers: run `make toolchains CK=OFF` where there is a network, and bring .toolchains/"
+            "CUTLASS's headers: run `make toolchains CK=OFF` where there is a network, "
+            "and bring .toolchains/"
         )
     return found
 
@@ -44,7 +45,7 @@ class Check:
 
     def run(self, step: str, *command: str | Path) -> bool:
         print(f"== {step}", flush=True)
-        # An installed genai_ops must not stand in for the one just built, and an editable one would.
+        # With -S, an editable install cannot stand in for what was just built.
         paths = [str(self.site), *sys.path[1:]]
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(paths),
@@ -176,7 +177,7 @@ def main() -> None:
     passed = []
     try:
         if check.build():
-            # The figures come first, and the file after each step, in case the machine's time runs out.
+            # The file is written after each step, in case the machine's time runs out.
             passed.append(check.bench(cases))
             check.save(options.out)
             passed.append(check.test(tests))

@@ -94,7 +94,7 @@ def use_fp8(dtype: torch.dtype) -> AbstractContextManager[None]:
 
 
 def debug_mode(enabled: bool = True) -> AbstractContextManager[None]:
-    """Make this thread's GPU calls wait for their kernels, and raise on bad counts as a CPU does."""
+    """Make this thread's GPU calls wait for their kernels, and raise on bad counts."""
     return _changed(debug=bool(enabled))
 
 

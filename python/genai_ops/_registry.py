@@ -30,7 +30,8 @@ def _checking_devices(op: str, names: list[str], fake: Kernel) -> Kernel:
             if isinstance(value, Tensor):
                 devices[name] = value.device
             elif isinstance(value, list):
-                devices |= {f"{name}[{i}]": tensor.device for i, tensor in enumerate(value)}
+                tensors = ((i, item) for i, item in enumerate(value) if isinstance(item, Tensor))
+                devices |= {f"{name}[{i}]": tensor.device for i, tensor in tensors}
         for name, device in devices.items():
             first = next(iter(devices))
             if device != devices[first]:

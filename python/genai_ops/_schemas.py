@@ -14,7 +14,10 @@ _BUCKETIZE = (
     " SymInt my_size, Tensor? weights=None, Tensor? batch_size_per_feature=None, SymInt max_B=-1,"
     " Tensor[]? block_bucketize_pos=None"
 )
-_BUCKETIZE_REST = "bool keep_orig_idx=False, Tensor? total_num_blocks=None, Tensor? keep_orig_idx_per_feature=None"
+_BUCKETIZE_REST = (
+    "bool keep_orig_idx=False, Tensor? total_num_blocks=None,"
+    " Tensor? keep_orig_idx_per_feature=None"
+)
 _BUCKETIZED = "Tensor, Tensor, Tensor?, Tensor?, Tensor?"
 
 SCHEMAS = {

@@ -5,7 +5,7 @@ from genai_ops.bench import machine, roofline
 
 @pytest.fixture
 def quickly(monkeypatch):
-    """Options for a run in this process, on a machine of tiny caches. Nothing here asserts a speed."""
+    """Options for a run in this process, on a machine of tiny caches."""
     monkeypatch.setattr(machine, "cold_bytes", lambda: 1 << 20)
     monkeypatch.setattr(
         roofline,

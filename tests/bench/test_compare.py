@@ -15,7 +15,7 @@ from support import table_rows
 
 
 def made_up(seed, factors=(1,), noise=0.01, drift=0.05, processes=5, error=0.002, peer="peer"):
-    """The machine's speed drifts between runs and between processes, for ours and the peer alike."""
+    """The machine's speed drifts between runs and processes, for ours and the peer alike."""
     draw, rows = random.Random(seed), []
     for m, factor in enumerate(factors, 1):
         run, own = math.exp(draw.gauss(0, drift)), math.exp(draw.gauss(0, 0.01))

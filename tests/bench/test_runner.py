@@ -99,7 +99,8 @@ def test_turns_cancel_drift_and_stop_once_they_agree():
 
 
 def test_a_shape_too_large_for_memory_is_skipped(bench, capsys):
-    ops = "Fp8Linear,i8i8bf16,silu_mul,tbe-int8,f8f8bf16_rowwise_batched,block_bucketize_sparse_features"
+    ops = "Fp8Linear,i8i8bf16,silu_mul,tbe-int8,f8f8bf16_rowwise_batched,"
+    ops += "block_bucketize_sparse_features"
     found = bench(
         "--op", ops, "--shapes", "99999999x99999999x99999999,2x64x96", "--peers", "none", status=1
     )

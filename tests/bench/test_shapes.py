@@ -12,13 +12,18 @@ from genai_ops.cli import main
 EXPECTED = ["48x3072x1024", "1x7168x16384"]
 FILES = {
     "aiter": "M,N,K,B\n48, 3072, 1024,1\n1,7168,16384 ,16\n",
-    "cutlass": "Operation,gemm_kind,m,n,k,batch_count\ngemm,universal,48,3072,1024,1\ngemm,universal,1,7168,16384,16\n",
-    "hipblaslt results": "transA,transB,batch_count,m,n,k\nT,N,1,3072,48,1024\nT,N,16,7168,1,16384\n",
-    "tunable op": "Validator,PT_VERSION,2.9.0\nGemmTunableOp_BFloat16_TN,tn_3072_48_1024_ld_1024_1024_3072,Default,0.01\n"
+    "cutlass": "Operation,gemm_kind,m,n,k,batch_count\n"
+    "gemm,universal,48,3072,1024,1\ngemm,universal,1,7168,16384,16\n",
+    "hipblaslt results": "transA,transB,batch_count,m,n,k\n"
+    "T,N,1,3072,48,1024\nT,N,16,7168,1,16384\n",
+    "tunable op": "Validator,PT_VERSION,2.9.0\n"
+    "GemmTunableOp_BFloat16_TN,tn_3072_48_1024_ld_1024_1024_3072,Default,0.01\n"
     "GemmStridedBatchedTunableOp_float_NN,nn_7168_1_16384_B_16_ld_1_1_1,Gemm_Hipblaslt_7,0.2\n",
-    "hipblaslt log": "starting\n   7 hipblaslt-bench --api_method c -m 3072 -n 48 -k 1024 --lda 1024\n"
+    "hipblaslt log": "starting\n"
+    "   7 hipblaslt-bench --api_method c -m 3072 -n 48 -k 1024 --lda 1024\n"
     "./hipblaslt-bench --sizem 7168 --sizen=1 \\\n  -k 16384 --batch_count 16\n",
-    "hipblaslt yaml": "- { function: matmul, M: 3072, N: 48, K: 1024, lda: 1024 }\n- function: matmul\n  M: 7168\n  N: [1]\n  K: 16384\n  batch_count: 16\n",
+    "hipblaslt yaml": "- { function: matmul, M: 3072, N: 48, K: 1024, lda: 1024 }\n"
+    "- function: matmul\n  M: 7168\n  N: [1]\n  K: 16384\n  batch_count: 16\n",
     "list": "48x3072x1024\n1 × 7,168 X 16384  # decoding\n",
 }
 TABLES = list(FILES)[:4]

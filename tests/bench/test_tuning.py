@@ -111,7 +111,8 @@ def test_the_command_stores_a_winner_and_later_takes_it_back(path, monkeypatch, 
 
 def test_a_new_process_uses_the_choice(path):
     """Tiles add in another order than dot products do, which these operands show."""
-    code = "import torch, genai_ops; x = torch.ones(2, 300).bfloat16(); x[:, 0], x[:, -12] = 2**30, -2**30\n"
+    code = "import torch, genai_ops; x = torch.ones(2, 300).bfloat16()\n"
+    code += "x[:, 0], x[:, -12] = 2**30, -2**30\n"
     code += "print(genai_ops.bf16bf16bf16(x, torch.ones(40, 300).bfloat16())[0, 0].item())"
     x, w = torch.ones(2, 300, dtype=BF16), torch.ones(40, 300, dtype=BF16)
     x[:, 0], x[:, -12] = 2**30, -(2**30)

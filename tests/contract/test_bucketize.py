@@ -66,7 +66,9 @@ def test_many_bags_and_features(backend, threads):
 def test_blocks_that_cover_more_than_the_index_type(backend):
     for dtype, size in ((torch.int32, 2**31 - 1), (torch.int64, 2**63 - 1), (torch.int64, 2**32)):
         indices = torch.tensor([0, 5, -1, 2**31 - 1, -(2**31)], dtype=dtype)
-        check_op(OP, torch.tensor([5]), indices, False, True, torch.tensor([size], dtype=dtype), 4)
+        arguments = torch.tensor([5]), indices, False, True, torch.tensor([size], dtype=dtype), 4
+        for blocks in (4, 12):
+            check_op(OP, *arguments, total_num_blocks=torch.tensor([blocks]))
 
 
 BAD_COUNTS = [

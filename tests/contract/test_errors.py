@@ -23,10 +23,9 @@ def call_with(op, name, change):
 
 @pytest.mark.parametrize(("op", "name"), EVERY_TENSOR)
 def test_wrong_dtype(op, name):
-    with pytest.raises(
-        TypeError, match=rf"^{op}: {name}(\[\d\])? has dtype torch.float64, but must"
-    ):
-        call_with(op, name, lambda tensor: tensor.double())
+    dtype = torch.int16 if name == "weights" else torch.float64
+    with pytest.raises(TypeError, match=rf"^{op}: {name}(\[\d\])? has dtype {dtype}, but must"):
+        call_with(op, name, lambda tensor: tensor.to(dtype))
 
 
 @pytest.mark.parametrize(("op", "name"), EVERY_TENSOR)
@@ -42,7 +41,8 @@ def test_wrong_shape(op, name):
     def change(tensor):
         return torch.ones(() if tensor.dim() >= 2 else (7,)).to(tensor.dtype)
 
-    with pytest.raises(ValueError, match=rf"^{op}: {name}(\[\d\])? "):
+    # Bucketize's sizes all follow from each other, so it can only name both that disagree.
+    with pytest.raises(ValueError, match=rf"^{op}: {'.*' * ('bucket' in op)}{name}(\[\d\])?( |$)"):
         call_with(op, name, change)
 
 

@@ -1,4 +1,4 @@
-"""Finding AMD GPUs, and sending a call to its tensors' device and stream. Nothing here needs one."""
+"""Finding AMD GPUs, and sending a call to its tensors' device and stream, without having one."""
 
 import ctypes
 import shutil
@@ -28,6 +28,7 @@ def rocm_torch(monkeypatch):
         for name, function in {
             "device_count": lambda: len(architectures),
             "get_device_properties": lambda i: SimpleNamespace(gcnArchName=architectures[i]),
+            "is_current_stream_capturing": lambda: False,
             "current_stream": lambda device: SimpleNamespace(cuda_stream=70 + device.index),
         }.items():
             monkeypatch.setattr(torch.cuda, name, function)
@@ -88,9 +89,10 @@ def test_the_real_library_loads_on_the_real_runtime(simulator):
     if torch.version.hip or (not runtime.exists() and shutil.which("hipconfig")):
         pytest.skip("an installed ROCm built it")
     code = f"""
-import ctypes, types, torch
+import ctypes, types
+ctypes.CDLL({str(runtime)!r})  # Before torch, since it needs its own, newer libstdc++.
+import torch
 from genai_ops._backends import LIBRARIES
-ctypes.CDLL({str(runtime)!r})
 torch.version.hip, torch.cuda.device_count = "6.3", lambda: 1
 torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(gcnArchName="{simulator[-6:]}")
 print(LIBRARIES["ck"].loaded)

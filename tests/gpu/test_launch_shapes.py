@@ -14,27 +14,29 @@ SHAPES = [(backend, row.name) for backend, table in TABLES.items() for row in la
 
 
 @pytest.fixture(params=SHAPES, ids="-".join)
-def _shape(request):
+def check(request):
+    """As check_op, on one launch shape."""
     backend, name = request.param
     if isinstance(LIBRARIES[backend].loaded, str):
         pytest.skip(LIBRARIES[backend].loaded)
-    units_run(backend)
+
+    def check_with_the_shape(op, *arguments, **options):
+        units_run(backend)
+        result = check_op(op, *arguments, stored=["guarded"], **options)
+        assert name in units_run(backend)
+        return result
+
     with genai_ops.use_backend(backend), use_kernel(name):
-        yield
-    assert units_run(backend) - {"memset"} == {name}
+        yield check_with_the_shape
 
 
-@pytest.mark.usefixtures("_shape")
 @pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
 @pytest.mark.parametrize("size", [(37, 8), (21, 264), (5, 1544), (3, 16_392)], ids=name_of)
-def test_every_op(dtype, size):
+def test_every_op(check, dtype, size):
     """Teams of one lane, of part of a wave, of some waves, and of a block that reads twice."""
     x, up = (torch.randn(2, *size) * scales(size[0], 1) * 3).to(dtype)
     x[1, -1], x[2, 0], x[0, 1] = torch.nan, torch.inf, -0.0
     finite, cap, two = x.nan_to_num(1, 2, 3), torch.tensor(2.5), torch.tensor([2])
-
-    def check(op, *arguments, **options):
-        return check_op(op, *arguments, stored=["guarded"], **options)
 
     for values in (x, finite):
         check("dequantize_fp8_row", *check("quantize_fp8_row", values))
@@ -49,17 +51,16 @@ def test_every_op(dtype, size):
         check("silu_mul_quant", values, up)
 
 
-@pytest.mark.usefixtures("_shape")
 @pytest.mark.parametrize("fp8", FP8, ids=name_of)
-def test_both_sides_of_every_tie(fp8):
+def test_both_sides_of_every_tie(check, fp8):
     values = all_codes(fp8).float()
     values = values[values.isfinite()].unique()
     ties = (values[1:] + values[:-1]) / 2
     x = torch.cat([values, ties, ties.nextafter(values[1:]), ties.nextafter(values[:-1])])
     x = torch.nn.functional.pad(x, (0, -len(x) % 16)) * torch.cat([torch.ones(1, 1), scales(99, 1)])
     with genai_ops.use_fp8(fp8):
-        check_op("quantize_fp8_row", x)
-        check_op("quantize_fp8_group", x, x.shape[1])
+        check("quantize_fp8_row", x)
+        check("quantize_fp8_group", x, x.shape[1])
 
 
 def test_gfx950_has_the_shape_that_amd_measured():

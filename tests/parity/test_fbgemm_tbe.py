@@ -53,7 +53,7 @@ def both(tables, **options):
 
 
 def assert_agree(backend, actual, expected):
-    """Bit for bit, but that FBGEMM rounds ties to bf16 away from zero, and x86's `generic` has no FMA."""
+    """Bit for bit. But FBGEMM rounds bf16's ties away from 0, and x86's `generic` has no FMA."""
     if "generic" in backend:
         torch.testing.assert_close(
             actual, expected, rtol=torch.finfo(actual.dtype).eps, atol=2**-16
@@ -154,9 +154,9 @@ def test_fbgemms_state_dict_is_refused_with_the_way_to_move(strict):
     st.sampled_from([0, 5]),
     st.integers(0, 999),
 )
-def test_the_row_quantizers(quarter_dim, spread, shift, seed):
+def test_the_row_quantizers(eighth_dim, spread, shift, seed):
     torch.manual_seed(seed)
-    x = torch.randn(30, 4 * quarter_dim) * spread + shift
+    x = torch.randn(30, 8 * eighth_dim) * spread + shift
     x[0], x[1], x[2] = 0, 1.5, (x[2] * 4 / spread).round() * min(spread, 1) / 4 + 0.0
     x[2] = x[2].clamp(-100, 100)
 

@@ -1,6 +1,7 @@
 """Says whether each case became slower or faster between two builds."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -58,7 +59,7 @@ class Change:
 
     @property
     def is_less_accurate(self) -> bool:
-        """Truncating in place of rounding doubles the error. Another order of sums barely moves it."""
+        """Truncating doubles the error of rounding. Another order of sums barely moves it."""
         return self.errors[1] > 1.5 * self.errors[0] + 1e-7
 
 
@@ -120,8 +121,8 @@ def _in_pairs(base: Row, new: Row, tails: float) -> Change:
     return Change(base, new, fmean(ratios), width, "taking turns")
 
 
-def _differences(what: str, base: dict[str, object], new: dict[str, object]) -> list[str]:
-    keys = [key for key in base | new if base.get(key) != new.get(key)]
+def _differences(what: str, base: Mapping[str, object], new: Mapping[str, object]) -> list[str]:
+    keys = [key for key in {**base, **new} if base.get(key) != new.get(key)]
     return (
         [
             f"the {what} differ: "
@@ -144,7 +145,7 @@ def compare(base: Results, new: Results, are_paired: bool = False) -> Comparison
         {name: version for name, version in each.versions.items() if name != "genai-ops"}
         for each in (base, new)
     ]
-    peers_differ = _differences("other libraries", *map(dict, others))
+    peers_differ = _differences("other libraries", others[0], others[1])
     warnings = _differences("machines", base.machine, new.machine) + peers_differ
     if base.tuned != new.tuned:
         warnings.append("the tuning caches differ")

@@ -31,7 +31,7 @@ class Device:
 
     @property
     def cold_bytes(self) -> int:
-        """Data that is cycled through memory this large has left every cache before its next use."""
+        """Data that cycles through this much memory has left every cache before its next use."""
         return machine.cold_bytes()
 
     def description(self) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class Device:
 
 
 class Gpu(Device):
-    """Calls are replayed from a graph between two of the device's events, so the host adds nothing."""
+    """Calls are replayed from a graph between two events, so the host adds nothing."""
 
     def __init__(self, backend: str) -> None:
         super().__init__(backend)

@@ -56,7 +56,7 @@ def run(
     settings: Settings,
     after_each: Callable[[], None] = lambda: None,
 ) -> None:
-    """Fills `results` as it goes. Each process takes every case, so a case's samples lie far apart."""
+    """Fills `results` as it goes. Each process takes every case, which spreads out the samples."""
     racing: dict[int, list[str]] = {}
     for process in range(settings.processes):
         if process:

@@ -1,10 +1,11 @@
-"""One process's share of a run. Every argument and result is plain JSON, so it may be another process."""
+"""One process's share of a run. Arguments and results are plain JSON, to cross between two."""
 
 import gc
+import os
 import re
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -36,9 +37,15 @@ def first_line(error: BaseException) -> str:
 
 def _what_runs(run: Run) -> list[str]:
     """The torch ops inside a call. A peer that falls back to something else shows here."""
-    with warnings.catch_warnings(), torch.autograd.profiler.profile() as profile:
-        warnings.simplefilter("ignore")
-        run()
+    stderr = os.dup(2)  # The profiler logs its start and its stop there.
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        with torch.autograd.profiler.profile() as profile:
+            run()
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
     names = dict.fromkeys(event.name for event in profile.function_events)
     return [name for name in names if "::" in name and not _ONLY_BOOKKEEPING.fullmatch(name)]
 
@@ -91,7 +98,7 @@ class Session:
         """
         self.timers = {}
         gc.collect()
-        asked, device = Work(**work | {"shape": Shape(*work["shape"])}), device_for(backend)
+        asked, device = replace(Work(**work), shape=Shape(*work["shape"])), device_for(backend)
         self.threads = asked.threads
         with (
             machine.using_threads(asked.threads),
@@ -124,7 +131,7 @@ class Session:
             error = None if name in case.unchecked else case.error(result)
             if error is not None and not error <= case.tolerance:
                 raise NotMeasured(
-                    f"its result is wrong: the error is {error:.2g}, and {case.tolerance:g} is allowed"
+                    f"its result is wrong: the error is {error:.2g}, over {case.tolerance:g}"
                 )
             found["contenders"][name] = {"error": error}
             self.timers[name] = (

@@ -129,10 +129,8 @@ def bucketize(op: str, work: Work, device: Device) -> Case:
     sizes = torch.full((FEATURES,), -(-rows // buckets)).to(batches[0])
     calls: list[Any] = [(lengths, indices, False, True, sizes, buckets) for indices in batches]
     if op == "populate_bucketized_permute":
-        results = (
-            genai_ops.block_bucketize_sparse_features_inference(*call, return_bucket_mapping=True)
-            for call in calls
-        )
+        inference: Any = genai_ops.block_bucketize_sparse_features_inference
+        results = (inference(*call, return_bucket_mapping=True) for call in calls)
         calls = [(lengths, result[0], result[5]) for result in results]
     expected = getattr(reference, op)(*calls[0])
 

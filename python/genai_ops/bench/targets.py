@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product
+from typing import Any
 
 from genai_ops.bench import quantize_cases, shapes
 from genai_ops.bench.case import Shape, Work
@@ -44,8 +45,8 @@ def _quantizers(thread_counts: list[int]) -> Iterator[Work]:
 def _models(thread_counts: list[int]) -> Iterator[Work]:
     for op, least in (("call-overhead", 0.25), ("decoding", 1.6)):
         for threads in thread_counts:
-            yield Work(op, *default_shapes(op), threads, target=least)
-    yield Work("call-memory", *default_shapes("call-memory"), max(thread_counts), target=1.0)
+            yield Work(op, default_shapes(op)[0], threads, target=least)
+    yield Work("call-memory", default_shapes("call-memory")[0], max(thread_counts), target=1.0)
 
 
 def _lookups(thread_counts: list[int]) -> Iterator[Work]:
@@ -55,7 +56,7 @@ def _lookups(thread_counts: list[int]) -> Iterator[Work]:
             is_sampled = shape.k in (32, 128, 512)
             for indices, threads in product(_DRAWS, thread_counts):
                 tables = f"{shape.n:,} rows, {indices}"
-                same = {"shape": shape, "threads": threads, "indices": indices}
+                same: dict[str, Any] = {"shape": shape, "threads": threads, "indices": indices}
                 if kind != "fp8":
                     yield Work(
                         f"tbe-{kind}",

@@ -63,8 +63,9 @@ def configure(parser: argparse.ArgumentParser, processes: int, seconds: float) -
     add(
         "--shapes",
         metavar="FILE|PRESET|MxNxK,...",
-        help=f"presets: {', '.join(shapes.PRESETS)}. Quantizers work on [M, K]. A lookup has a batch of M, "
-        "on tables of N rows of K; for bucketize K counts the buckets (default: a few for the op)",
+        help=f"presets: {', '.join(shapes.PRESETS)}. Quantizers work on [M, K]. "
+        "A lookup has a batch of M, on tables of N rows of K; "
+        "for bucketize K counts the buckets (default: a few for the op)",
     )
     add(
         "--tokens",
@@ -91,7 +92,7 @@ def configure(parser: argparse.ArgumentParser, processes: int, seconds: float) -
         "--seconds",
         type=_seconds,
         default=seconds,
-        help="most time to spend timing a case, unless two calls take longer (default: %(default)s)",
+        help="most time to spend timing a case (default: %(default)s)",
     )
     parser.set_defaults(default_processes=processes, refuse=parser.error)
 

@@ -1,4 +1,4 @@
-"""Say whether a build is slower than another. Exit 0: no regression; 1: a regression; 2: bad input."""
+"""Compare two builds. Exit 0: no regression; 1: a regression; 2: bad input."""
 
 import argparse
 import os
@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     for side in ("base", "new"):
         parser.add_argument(
             side,
-            help=f"the {side} build's `bench --out` file; with --paired, its Python or virtual environment",
+            help="a `bench --out` file; with --paired, a Python or a virtual environment",
         )
     parser.add_argument(
         "--paired",
@@ -49,7 +49,7 @@ def _run_paired(args: argparse.Namespace) -> list[Results]:
             with Steps("Timing", len(works) * settings.processes) as steps:
                 paired.run((first, second), sides, settings, steps.advance)
         except KeyboardInterrupt:
-            _show(compare.compare(*sides, are_paired=True))
+            _show(compare.compare(sides[0], sides[1], are_paired=True))
             raise
     for row in sides[0].rows:
         if row.skipped:
@@ -105,7 +105,8 @@ def _show(comparison: Comparison) -> None:
         show(
             "No regression shows"
             + (
-                f", but {noisy} of the cases are too noisy to tell; try --paired, or more --processes."
+                f", but {noisy} of the cases are too noisy to tell; "
+                "try --paired, or more --processes."
                 if noisy
                 else "."
             )

@@ -1,4 +1,4 @@
-"""Time each of a back end's kernels for a shape, and make the ops use one that beats the default."""
+"""Time a back end's kernels for a shape, and make the ops use one that beats the default."""
 
 import argparse
 from typing import Any

@@ -18,7 +18,11 @@ def forward(
     for feature, t in enumerate(module.feature_table_map):
         ends = offsets[feature * batch : (feature + 1) * batch + 1].long()
         own = slice(int(ends[0]), int(ends[-1]))
-        rows, mapping, table = indices[own].long(), module._remappings()[t], module._rows()[t]
+        rows, mapping, table = (
+            indices[own].to(torch.int64, copy=True),
+            module._remappings()[t],
+            module._rows()[t],
+        )
         if mapping is not None:
             rows[rows >= 0] = mapping[rows[rows >= 0]].long()
         held = table.new_zeros(len(rows), table.shape[1])

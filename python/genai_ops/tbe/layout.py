@@ -38,7 +38,8 @@ class Table(NamedTuple):
     def checked(cls, spec: Any, argument: str) -> "Table":
         if not isinstance(spec, Sequence) or len(spec) != len(cls._fields):
             raise ValueError(
-                f"{argument} is {spec!r}, but must be (name, rows, dim, SparseType, EmbeddingLocation)"
+                f"{argument} is {spec!r}, but must be "
+                "(name, rows, dim, SparseType, EmbeddingLocation)"
             )
         table = cls(
             str(spec[0]),
@@ -49,7 +50,8 @@ class Table(NamedTuple):
         )
         if table.dim * table.type.bit_rate() % 8:
             raise ValueError(
-                f"the dim of {argument} is {table.dim}, but {table.type.name} rows must be whole bytes"
+                f"the dim of {argument} is {table.dim}, "
+                f"but {table.type.name} rows must be whole bytes"
             )
         if table.location not in (EmbeddingLocation.HOST, EmbeddingLocation.DEVICE):
             raise ValueError(

@@ -118,7 +118,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
         types: Any = [weight_type] * len(named) if is_one else weight_type
         if not named or len(types) != len(named):
             raise ValueError(
-                f"there are {len(named)} bags and {len(types)} of weight_type, but must be one or more of each, as many"
+                f"weight_type has {len(types)} types for {len(named)} bags; "
+                "there must be a bag, and a type for each"
             )
         first = next(iter(named.values()))
         for name, bag in named.items():
@@ -129,9 +130,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
             (name, bag.num_embeddings, bag.embedding_dim, kind, location)
             for (name, bag), kind in zip(named.items(), types, strict=True)
         ]
-        module = cls(
-            specs, **{"pooling_mode": PoolingMode[first.mode.upper()], "device": device} | arguments
-        )
+        arguments.setdefault("pooling_mode", PoolingMode[first.mode.upper()])
+        module = cls(specs, device=device, **arguments)
         module.initialize_weights()
         for rows, table in zip(module._rows(), module.embedding_specs, strict=True):
             rows.copy_(
@@ -203,7 +203,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
                 part.copy_(table_rows(table.name, values, table.type, self._fp8))
 
     def assign_embedding_weights(self, q_weight_list: Sequence[Split]) -> None:
-        """Copies in what `split_embedding_weights` gives, FBGEMM's or ours: all of it, or nothing."""
+        """Copies in all that `split_embedding_weights` gives, FBGEMM's or ours, or nothing."""
         tables = self.embedding_specs
         if len(q_weight_list) != len(tables):
             raise ValueError(
@@ -234,7 +234,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
     def split_embedding_weights_with_scale_bias(
         self, split_scale_bias_mode: int = 1
     ) -> list[tuple[Tensor, Tensor | None, Tensor | None]]:
-        """Mode 0 gives padded rows; 1 the codes, and the scale and bias as bytes; 2 those as two fp16."""
+        """Mode 0 gives padded rows; 1 the codes, and the scale and bias; 2 those as two fp16."""
         mode = integer(split_scale_bias_mode, "split_scale_bias_mode", 0, 2)
         self._require_weights()
         if mode == 0:
@@ -261,11 +261,12 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
         pruning_hash_load_factor: float = 0.5,
         use_array_for_index_remapping: bool = True,
     ) -> None:
-        """For each table, None or the row of each index, where -1 prunes it. It is always an array."""
+        """For each table, None or the row of each index, where -1 prunes it."""
         tables = self.embedding_specs
         if len(index_remapping) != len(tables):
             raise ValueError(
-                f"index_remapping has {len(index_remapping)} entries, but there are {len(tables)} tables"
+                f"index_remapping has {len(index_remapping)} entries, "
+                f"but there are {len(tables)} tables"
             )
         wide = any(table.rows >= 2**31 for table in tables)
         parts = [self.weights.new_empty(0, dtype=torch.int64 if wide else self.indices_dtype)]
@@ -296,8 +297,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
     def _require_weights(self) -> None:
         if not self.weight_initialized:
             raise RuntimeError(
-                "the tables have no weights yet; pass weight_lists, or call assign_embedding_weights, "
-                "load_state_dict or initialize_weights"
+                "the tables have no weights yet; pass weight_lists, or call "
+                "assign_embedding_weights, load_state_dict or initialize_weights"
             )
 
     def _rows(self) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 | key | value |
 |---|---|
-| `format` | int64: the version, FP8's exponent bits and bias, then rows, dim and type for each table |
+| `format` | int64: the version, FP8's exponent bits and bias, each table's rows, dim and type |
 | `tables.N` | uint8 [rows, bytes]: table N's rows, without padding |
 | `index_remapping.N` | integers: table N's remapping, if it has one |
 """
@@ -37,8 +37,8 @@ def keys_of(tables: list[Table]) -> list[str]:
 def _described(numbers: list[int]) -> str:
     if len(numbers) < 3:
         return "nothing"
-    known = 0 <= numbers[2] < len(SparseType)
-    return f"{numbers[0]} rows of {numbers[1]} in {SparseType.from_int(numbers[2]).name if known else numbers[2]}"
+    names = {kind.as_int(): kind.name for kind in SparseType}
+    return f"{numbers[0]} rows of {numbers[1]} in {names.get(numbers[2], numbers[2])}"
 
 
 def check(state: Mapping[str, Any], prefix: str, tables: list[Table], fp8: tuple[int, int]) -> None:
@@ -64,11 +64,13 @@ def check(state: Mapping[str, Any], prefix: str, tables: list[Table], fp8: tuple
         theirs, ours = (numbers[3 * i + 3 : 3 * i + 6] for numbers in (found, wanted))
         if theirs != ours:
             raise ValueError(
-                f"{prefix}tables.{i} holds {_described(theirs)}, but this module has {_described(ours)}"
+                f"{prefix}tables.{i} holds {_described(theirs)}, "
+                f"but this module has {_described(ours)}"
             )
     if found[1:3] != wanted[1:3]:
         raise ValueError(
-            f"{prefix}format has FP8 exponent bits and bias {found[1:3]}, but this module has {wanted[1:3]}"
+            f"{prefix}format has FP8 exponent bits and bias {found[1:3]}, "
+            f"but this module has {wanted[1:3]}"
         )
     for i, table in enumerate(tables):
         check_bytes(state[f"tables.{i}"], f"{prefix}tables.{i}", (table.rows, table.used_bytes))

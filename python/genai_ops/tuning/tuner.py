@@ -43,7 +43,7 @@ def candidates_for(problem: str, choices: list[str]) -> list[str]:
 
 
 def tune(session: Any, work: Work, settings: Settings, choices: list[str]) -> Outcome:
-    """The fastest of many may only have been lucky, so fresh processes then time it against the default."""
+    """The fastest of many may only have been lucky, so fresh processes then time it again."""
 
     def prepare(candidates: list[str]) -> dict[str, Any]:
         return session.prepare(settings.backend, asdict(work), [], False, candidates)

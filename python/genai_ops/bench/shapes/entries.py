@@ -26,11 +26,11 @@ def size(value: object, name: str) -> int:
         raise ShapeError(
             f"{name} is {text!r}, whose point may or may not mark thousands; write digits only"
         )
-    if found := re.fullmatch(
+    found = re.fullmatch(
         r"\+?([0-9]{1,3}([,.\s'’_])[0-9]{3}(?:\2[0-9]{3})*|[0-9]{1,20})(?:[.,]00?)?", text
-    ):
-        if 1 <= (number := int(re.sub(r"[^0-9]", "", found[1]))) <= LARGEST_SIZE:
-            return number
+    )
+    if found and 1 <= (number := int(re.sub(r"[^0-9]", "", found[1]))) <= LARGEST_SIZE:
+        return number
     raise ShapeError(
         f"{name} is {text[:40]!r}, but must be a whole number from 1 to 10^12 - 1, in digits"
     )

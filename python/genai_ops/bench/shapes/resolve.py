@@ -55,7 +55,7 @@ def _from_file(path: Path, tokens: Sequence[int]) -> list[Entry]:
 
 
 def resolve(source: str, tokens: Sequence[int]) -> list[Entry]:
-    """Of a file, or of presets, shapes and files between commas. `tokens` are a model's values of M."""
+    """Of presets, shapes and files, between commas. `tokens` are a model's values of M."""
     entries = []
     for part in [source] if os.path.exists(source) else map(str.strip, source.split(",")):
         if part.lower() in models.PRESETS and not os.path.isfile(part):
@@ -66,6 +66,7 @@ def resolve(source: str, tokens: Sequence[int]) -> list[Entry]:
             entries.append(Entry("", shape))
         else:
             raise ShapeError(
-                f"{part!r} is no file, no MxNxK as in 16x4096x4096, and none of {', '.join(models.PRESETS)}"
+                f"{part!r} is no file, no MxNxK as in 16x4096x4096, "
+                f"and none of {', '.join(models.PRESETS)}"
             )
     return entries
