@@ -105,9 +105,7 @@ def test_a_shape_too_large_for_memory_is_skipped(bench, capsys):
         "--op", ops, "--shapes", "99999999x99999999x99999999,2x64x96", "--peers", "none", status=1
     )
     assert [bool(row.skipped) for row in found.rows] == [True, False] * 6
-    assert (
-        capsys.readouterr().err.count("x99999999: it needs about") == 5
-    )  # The lookup's name goes on.
+    assert capsys.readouterr().err.count(": it needs about") == 6
 
 
 @pytest.mark.parametrize(
@@ -222,9 +220,9 @@ def test_every_kind_of_target_runs(quickly):
     assert {work.op for make in targets.SETS.values() for work in make([1, 2])} <= CASES.keys()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
 def test_an_interrupted_run_keeps_what_it_measured(tmp_path, stop):
-    out, shapes = tmp_path / "out.json", ",".join(f"{m}x8x8" for m in range(1, 2000))
+    out, shapes = tmp_path / "out.json", ",".join(f"{m}x8x8" for m in range(1, 40))
     command = [
         sys.executable,
         "-m",

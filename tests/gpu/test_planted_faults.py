@@ -75,18 +75,20 @@ def test_a_fault_in_the_arguments(check_with, tmp_path, changes):
         check_with(tile("rowwise", 0), original, tmp_path / "planted.o")
 
 
-@pytest.mark.parametrize(("family", "index"), [("rowwise", 1), ("rowwise_grouped", 0)])
-def test_a_missing_barrier(check_with, tmp_path, family, index):
+@pytest.mark.parametrize(
+    ("family", "index", "dropped"),
+    # Each barrier of a dense tile, and the two that ck_compat.h puts between a grouped one's tiles.
+    [*(("rowwise", 1, [place]) for place in range(5)), ("rowwise_grouped", 0, [-1, -2])],
+    ids=str,
+)
+def test_a_missing_barrier(check_with, tmp_path, family, index, dropped):
     row = tile(family, index)
-    stem = BUILD / "units/gfx942" / row.name
-    module, caught = stem.with_suffix(".ll").read_text(), []
-    for barrier in BARRIER.finditer(module):
-        planted = tmp_path / row.name
-        planted.with_suffix(".ll").write_text(module[: barrier.start()] + module[barrier.end() :])
-        run_again(f"units/gfx942/{row.name}.sim.o", {str(stem): planted})
-        try:
-            check_with(row, f"units/gfx942/{row.name}.sim.o", f"{planted}.sim.o")
-            caught.append(False)
-        except AssertionError:
-            caught.append(True)
-    print(caught)
+    stem, planted = BUILD / "units/gfx942" / row.name, tmp_path / row.name
+    module, target = stem.with_suffix(".ll").read_text(), f"units/gfx942/{row.name}.sim.o"
+    barriers = list(BARRIER.finditer(module))
+    for place in dropped:
+        module = module[: barriers[place].start()] + module[barriers[place].end() :]
+    planted.with_suffix(".ll").write_text(module)
+    run_again(target, {str(stem): planted})
+    with pytest.raises(AssertionError, match="not equal"):
+        check_with(row, target, f"{planted}.sim.o")

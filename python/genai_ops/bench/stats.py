@@ -12,10 +12,12 @@ import mpmath
 @cache
 def t_quantile(tails: float, freedom: float) -> float:
     """The t that Student's distribution passes, on one side or the other, with that probability."""
-    low, high = 0.0, 1e6
+    low, high = 1.0, 1e9
     while high - low > 1e-4 * high:
-        t = (low + high) / 2
-        beyond = mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), regularized=True)
+        t = math.sqrt(low * high)
+        beyond = mpmath.fp.betainc(
+            freedom / 2, 0.5, 0, freedom / (freedom + t * t), regularized=True
+        )
         low, high = (t, high) if beyond > tails else (low, t)
     return high
 
