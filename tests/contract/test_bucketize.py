@@ -63,6 +63,14 @@ def test_many_bags_and_features(backend, threads):
     assert_same(genai_ops.populate_bucketized_permute(lengths, results[0], results[5]), results[4])
 
 
+@pytest.mark.parametrize("buckets", [2, 8, 9])
+def test_more_of_one_bucket_in_a_row_than_a_byte_counts(backend, buckets):
+    lengths, indices = torch.tensor([0, 700, 255, 256, 0]), (torch.rand(1211) < 0.01).long()
+    arguments = (lengths, indices, True, True, torch.tensor([1]), buckets)
+    results = check_op(f"{OP}_inference", *arguments, return_bucket_mapping=True)
+    assert_same(genai_ops.populate_bucketized_permute(lengths, results[0], results[5]), results[4])
+
+
 def test_blocks_that_cover_more_than_the_index_type(backend):
     for dtype, size in ((torch.int32, 2**31 - 1), (torch.int64, 2**63 - 1), (torch.int64, 2**32)):
         indices = torch.tensor([0, 5, -1, 2**31 - 1, -(2**31)], dtype=dtype)

@@ -151,6 +151,7 @@ def test_which_gpus_a_build_serves(monkeypatch, built, served):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda i: divmod(int(gpus[i]), 10))
     monkeypatch.setattr(_libraries, "build_record", lambda: {"cutlass": {"architectures": built}})
     monkeypatch.setattr(_libraries, "_open", lambda _: SimpleNamespace())
+    monkeypatch.setattr(NvidiaLibrary, "_with_tuning", lambda _, backend, __: backend)
     library = NvidiaLibrary(LIBRARIES["cpu"].path, "cuda")
     for index, gpu in enumerate(gpus):
         found = library.on(torch.device("cuda", index))

@@ -1,5 +1,6 @@
-"""A built wheel, and an install from a git URL, each run the demo outside the checkout."""
+"""A built wheel, and an install from a git URL, each work outside the checkout."""
 
+import re
 import subprocess
 import sys
 import sysconfig
@@ -50,10 +51,14 @@ def test_install_and_demo(tmp_path, source):
     where = run(python, "-c", "import genai_ops; print(genai_ops._core.__file__)", cwd=tmp_path)
     assert where.startswith(str(site))
     assert (site / "genai_ops/py.typed").exists()
+    assert (site / "genai_ops/bench/report.html").exists()
+    if source is git_url:  # It is the same code, and the demo takes a minute.
+        info = run(home / "bin/genai-ops", "info", cwd=tmp_path)
+        assert re.search("back end cpu +(generic|avx|amx)", info)
+        return
     output = run(home / "bin/genai-ops", "demo", cwd=tmp_path)
     ratios = {row[0]: row[-1] for row in table_rows(output)}
     assert float(ratios["tokens per second"]) > 0
     assert 0.5 < float(ratios["weight memory, MiB"]) < 0.65
     assert 0.95 < float(ratios["perplexity"]) < 1.1
     assert "Fp8Linear 1x4096x4096" in ratios
-    assert (site / "genai_ops/bench/report.html").exists()

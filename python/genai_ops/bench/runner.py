@@ -50,6 +50,18 @@ def _measure(session: Any, row: Row, settings: Settings, racing: list[str] | Non
     return raced
 
 
+def _raise_the_roof(session: Any, results: Results, row: Row, settings: Settings, measures: bool) -> None:
+    """Noise only ever lowers a peak, so the best of all that torch does in the run counts."""
+    threads = str(row.work.threads)
+    seen = session.roofline(settings.backend, row.work.threads) if measures else {}
+    peaks = results.rooflines.setdefault(threads, seen)
+    for kind, rate in seen.items():
+        peaks[kind] = max(peaks[kind], rate)
+    peer = row.baseline
+    if peer and row.unit == "s" and peaks and not peer.startswith(("our", "one thread", "memory")):
+        peaks[row.arithmetic] = max(peaks[row.arithmetic], row.flops / min(row.contenders[peer].samples))
+
+
 def run(
     session: Any,
     results: Results,
@@ -61,14 +73,13 @@ def run(
     for process in range(settings.processes):
         if process:
             session.renew()
+        measured: set[int] = set()
         for number, row in enumerate(results.rows):
             try:
                 if not row.skipped:
                     racing[number] = _measure(session, row, settings, racing.get(number))
-                if not row.skipped and str(row.work.threads) not in results.rooflines:
-                    results.rooflines[str(row.work.threads)] = session.roofline(
-                        settings.backend, row.work.threads
-                    )
+                    _raise_the_roof(session, results, row, settings, process % 2 == 0 and row.work.threads not in measured)
+                    measured.add(row.work.threads)
             except NotMeasured as error:
                 row.skipped = str(error)
             after_each()
