@@ -38,7 +38,7 @@ foreach(isa IN LISTS instruction_sets)
     # GCC 12 warns about the deliberately undefined values in its own intrinsics.
     list(APPEND flags -Wno-uninitialized -Wno-maybe-uninitialized)
   endif()
-  file(GLOB sources isa/${isa}/*.cpp)
+  file(GLOB sources CONFIGURE_DEPENDS isa/${isa}/*.cpp)
   target_sources(cpu_ops PRIVATE ${sources})
   set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "${flags}")
 endforeach()

@@ -1,6 +1,7 @@
 // What an instruction set supplies: stateless micro-kernels and rows of block sizes.
 #pragma once
 
+#include "cpu_ops/bucketize/kernels.h"
 #include "cpu_ops/gemm/kernels.h"
 #include "cpu_ops/quantize/kernels.h"
 #include "cpu_ops/tbe/kernels.h"
@@ -12,6 +13,7 @@ struct Kernels {
   const GemmKernels& integers;  // For int8 operands.
   const QuantizeKernels& quantize;
   const TbeKernels& tbe;
+  const BucketizeKernels& bucketize;
 };
 
 extern const GemmKernels kGenericFloats, kAvx2Floats, kZenFloats, kAvx512Floats, kAvx512Bf16Floats,
@@ -20,5 +22,7 @@ extern const GemmKernels kGenericIntegers, kAvx2Integers, kAvx512Integers, kVnni
     kAmxIntegers;
 extern const QuantizeKernels kGenericQuantize, kAvx2Quantize, kAvx512Quantize;
 extern const TbeKernels kGenericTbe, kAvx2Tbe, kAvx512Tbe;
+extern const BucketizeKernels kAvx2Bucketize, kAvx512Bucketize;
+inline constexpr BucketizeKernels kGenericBucketize{};
 
 }  // namespace genai_ops::cpu

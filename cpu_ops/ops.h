@@ -11,7 +11,7 @@ void quantize(const Kernels& kernels, const QuantizeProblem& problem, int thread
 void dequantize(const Kernels& kernels, const DequantizeProblem& problem, int threads);
 void silu_mul(const Kernels& kernels, const SiluMulProblem& problem, int threads);
 void tbe(const Kernels& kernels, const TbeProblem& problem, const Launch& launch);
-void bucketize(const Kernels&, const BucketizeProblem& problem, int threads);
+void bucketize(const Kernels& kernels, const BucketizeProblem& problem, int threads);
 void bucketized_permute(const Kernels&, const PermuteProblem& problem, const Launch& launch);
 
 // How many rows ahead a lookup may be asked to prefetch.

@@ -59,8 +59,9 @@ struct FastestRule {
 template <class Length, class Index>
 class Sorter {
  public:
-  Sorter(const BucketizeProblem& problem, int threads)
+  Sorter(const BucketizeKernels& kernels, const BucketizeProblem& problem, int threads)
       : p_(problem),
+        place_few_(sizeof(Index) == 4 ? kernels.of_int32 : kernels.of_int64),
         stride_(p_.buckets + kCacheLine),
         places_(threads * stride_),
         counts_(threads * stride_ * kBagsAtOnce),
@@ -134,14 +135,30 @@ class Sorter {
     const uint8_t* index = p_.indices.data + run.first * sizeof(Index);
     for (int64_t first = run.first_bag; first < run.end_bag; first += kBagsAtOnce) {
       const int64_t bags = std::min(kBagsAtOnce, run.end_bag - first);
+      // A short bag's few counts fit the bytes of a register, and then take no stores.
+      static constexpr uint64_t kOnes[] = {1,          1 << 8,     1 << 16,    1 << 24,
+                                           1ull << 32, 1ull << 40, 1ull << 48, 1ull << 56};
+      const bool are_few = p_.buckets <= kFewBuckets;
+      uint32_t small_counts[2][kBagsAtOnce] = {};
       for (int64_t bag = 0; bag < bags; ++bag) {
         const uint8_t* const end = index + length(first + bag) * sizeof(Index);
+        if (are_few && length(first + bag) <= UINT8_MAX) {
+          uint64_t bytes = 0;
+#pragma GCC unroll 4
+          for (; index != end; index += sizeof(Index))
+            bytes += kOnes[rule(read<Index>(index)).bucket];
+          small_counts[0][bag] = bytes, small_counts[1][bag] = bytes >> 32;
+          continue;
+        }
 #pragma GCC unroll 4
         for (; index != end; index += sizeof(Index))
           ++counts[rule(read<Index>(index)).bucket * kBagsAtOnce + bag];
       }
       for (int64_t bucket = 0; bucket < p_.buckets; ++bucket) {
         Length* const own = counts + bucket * kBagsAtOnce;
+        for (int bag = 0; are_few && bag < kBagsAtOnce; ++bag) {
+          own[bag] += small_counts[bucket / 4][bag] >> bucket % 4 * 8 & 0xFF;
+        }
         uint8_t* const to = p_.new_lengths.data + (bucket * p_.bags + first) * sizeof(Length);
         bags == kBagsAtOnce ? std::memcpy(to, own, kBagsAtOnce * sizeof(Length))
                             : std::memcpy(to, own, bags * sizeof(Length));
@@ -163,6 +180,25 @@ class Sorter {
     }
   }
 
+  // As move_indices, for as many as it returns.
+  int64_t move_by_vectors(const Run& run, const uint8_t* indices, int64_t count, Index* next_places,
+                          uint8_t* places) const {
+    if (!place_few_ || !run.is_plain || p_.buckets > kFewBuckets || p_.index_count > INT32_MAX)
+      return 0;
+    static_assert(FastestRule::kShift + 3 <= 2 * 31, "a plain run's indices must be below 2^31");
+    count -= count % kFewBuckets;
+    uint32_t next[kFewBuckets], ranks[kIndicesAtOnce], values[kIndicesAtOnce];
+    std::copy_n(next_places, kFewBuckets, next);
+    place_few_(
+        {indices, count, uint32_t(run.rule->span), run.rule->keeps_index, next, ranks, values});
+    std::copy_n(next, kFewBuckets, next_places);
+    for (int64_t i = 0; i < count; ++i) write(places, i, Index(ranks[i]));
+    uint8_t* const to = p_.new_indices.data;
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < count; ++i) write(to, ranks[i], Index(values[i]));
+    return count;
+  }
+
   template <class Rule>
   void fill(const Run& run, const Rule rule, Index* next_places) const {
     const BucketizeProblem p = p_;  // No store can then change it.
@@ -174,7 +210,9 @@ class Sorter {
                     skipped = first * sizeof(Index);
       const uint8_t* const indices = p.indices.data + skipped;
       uint8_t* const places = p.permute.data ? p.permute.data + skipped : own_places;
-      move_indices(rule, indices, count, next_places, places, p.new_indices.data);
+      const int64_t done = move_by_vectors(run, indices, count, next_places, places);
+      move_indices(rule, indices + done * sizeof(Index), count - done, next_places,
+                   places + done * sizeof(Index), p.new_indices.data);
       for (int64_t i = 0; p.mapping.data && i < count; ++i) {
         write(p.mapping.data, first + i, Index(rule(read<Index>(indices, i)).bucket));
       }
@@ -188,6 +226,7 @@ class Sorter {
   }
 
   const BucketizeProblem& p_;
+  void (*place_few_)(const FewBuckets&);
   int64_t stride_;  // Keeps the threads' counters on lines of their own.
   // For each thread: by bucket, by bucket and bag, and by feature.
   std::vector<Index> places_;
@@ -199,10 +238,10 @@ class Sorter {
 
 }  // namespace
 
-void bucketize(const Kernels&, const BucketizeProblem& p, int available) {
+void bucketize(const Kernels& kernels, const BucketizeProblem& p, int available) {
   const int threads = threads_for(8.0 * (p.index_count + p.bags * p.buckets), available);
   with_unsigned_types(p.lengths.dtype, p.indices.dtype, [&]<class Length, class Index>() {
-    Sorter<Length, Index> sorter(p, threads);
+    Sorter<Length, Index> sorter(kernels.bucketize, p, threads);
     run_team(threads, [&](Worker worker) { sorter.run(worker); });
   });
 }

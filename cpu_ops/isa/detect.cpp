@@ -75,16 +75,17 @@ bool never() { return false; }
 // An x86 set keeps its name on other CPUs, so that the same limit works everywhere.
 #if defined(__x86_64__) || defined(GENAI_OPS_EMULATE)
 #define GENAI_X86(floats, integers, rest, usable) \
-  {floats, integers, rest##Quantize, rest##Tbe}, usable
+  {floats, integers, rest##Quantize, rest##Tbe, rest##Bucketize}, usable
 #else
-#define GENAI_X86(...) {kGenericFloats, kGenericIntegers, kGenericQuantize, kGenericTbe}, never
+#define GENAI_X86(...) \
+  {kGenericFloats, kGenericIntegers, kGenericQuantize, kGenericTbe, kGenericBucketize}, never
 #endif
 
 // From worst to best.
 const InstructionSet kSets[] = {
     {"generic",
      "generic",
-     {kGenericFloats, kGenericIntegers, kGenericQuantize, kGenericTbe},
+     {kGenericFloats, kGenericIntegers, kGenericQuantize, kGenericTbe, kGenericBucketize},
      always},
     {"avx2", "avx2-base", GENAI_X86(kAvx2Floats, kAvx2Integers, kAvx2, has_avx2)},
     {"avx2", "avx2-zen", GENAI_X86(kZenFloats, kAvx2Integers, kAvx2, is_zen)},

@@ -18,6 +18,7 @@ f8f8bf16_blockwise: Callable[..., Tensor]
 f8f8bf16_groupwise: Callable[..., Tensor]
 f8f8bf16_rowwise: Callable[..., Tensor]
 f8f8f16_rowwise: Callable[..., Tensor]
+populate_bucketized_permute: Callable[..., Tensor]
 
 class Backend:
     tuned: dict[str, str]

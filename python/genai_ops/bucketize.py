@@ -2,6 +2,8 @@
 
 from torch import Tensor
 
+from genai_ops import _core
+from genai_ops._eager import are_unobserved
 from genai_ops._registry import ops
 
 
@@ -81,4 +83,6 @@ def populate_bucketized_permute(
     lengths: Tensor, bucketized_lengths: Tensor, bucket_mapping: Tensor
 ) -> Tensor:
     """Where each index went, from the lengths before and after, and each index's bucket."""
-    return ops.populate_bucketized_permute.default(lengths, bucketized_lengths, bucket_mapping)
+    direct = are_unobserved(lengths, bucketized_lengths, bucket_mapping)
+    op = _core.populate_bucketized_permute if direct else ops.populate_bucketized_permute.default
+    return op(lengths, bucketized_lengths, bucket_mapping)

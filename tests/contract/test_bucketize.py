@@ -71,6 +71,15 @@ def test_more_of_one_bucket_in_a_row_than_a_byte_counts(backend, buckets):
     assert_same(genai_ops.populate_bucketized_permute(lengths, results[0], results[5]), results[4])
 
 
+@pytest.mark.parametrize("size", [1, 3, 1000003, 2**25 + 1, 47_000_001, 2**28 - 1])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_both_sides_of_every_blocks_edge(backend, size, dtype):
+    """The fast paths multiply by a rounded reciprocal."""
+    edges = (torch.arange(9)[:, None] * size + torch.arange(-2, 3)).flatten()
+    indices = edges[(edges >= 0) & (edges < 8 * size)].to(dtype)
+    check_op(OP, torch.tensor([len(indices)]), indices, False, True, torch.tensor([size]), 8)
+
+
 def test_blocks_that_cover_more_than_the_index_type(backend):
     for dtype, size in ((torch.int32, 2**31 - 1), (torch.int64, 2**63 - 1), (torch.int64, 2**32)):
         indices = torch.tensor([0, 5, -1, 2**31 - 1, -(2**31)], dtype=dtype)
