@@ -27,7 +27,9 @@ def rocm_torch(monkeypatch):
         monkeypatch.setattr(torch.version, "hip", "6.3")
         for name, function in {
             "device_count": lambda: len(architectures),
-            "get_device_properties": lambda i: SimpleNamespace(name="GPU", gcnArchName=architectures[i]),
+            "get_device_properties": lambda i: SimpleNamespace(
+                name="GPU", gcnArchName=architectures[i]
+            ),
             "is_current_stream_capturing": lambda: False,
             "current_stream": lambda device: SimpleNamespace(cuda_stream=70 + device.index),
         }.items():

@@ -112,7 +112,7 @@ def _between_runs(base: Row, new: Row, tails: float, peers_are_alike: bool) -> C
     return Change(base, new, fmean(after) - fmean(before), width, anchor or "nothing")
 
 
-def _in_pairs(base: Row, new: Row, tails: float) -> Change:
+def in_pairs(base: Row, new: Row, tails: float) -> Change:
     ratios = [
         math.log(after / before)
         for before, after in zip(base.ours.samples, new.ours.samples, strict=False)
@@ -161,7 +161,7 @@ def compare(base: Results, new: Results, are_paired: bool = False) -> Comparison
         warnings.append("a case that ran in one process has no interval; use --processes 5")
     tails = RISK / max(len(both), 1)  # Bonferroni's correction.
     changes = [
-        _in_pairs(*pair, tails) if are_paired else _between_runs(*pair, tails, not peers_differ)
+        in_pairs(*pair, tails) if are_paired else _between_runs(*pair, tails, not peers_differ)
         for pair in both
     ]
     return Comparison(changes, broken, warnings)

@@ -6,14 +6,19 @@ from typing import Any
 
 from genai_ops.bench import runner, timing
 from genai_ops.bench.case import NotMeasured
+from genai_ops.bench.compare import RISK, in_pairs
 from genai_ops.bench.results import Results, Row
 from genai_ops.bench.runner import Settings
+
+_FEWEST_PAIRS, _TIGHT = 6, 0.04
 
 
 def _measure(workers: Sequence[Any], rows: Sequence[Row], settings: Settings) -> None:
     for worker, row in zip(workers, rows, strict=True):
         try:
             prepared = worker.prepare(settings.backend, asdict(row.work), [])
+            if settings.backend == "cpu":
+                worker.keep_to_cores(row.work.threads)
             if not row.contenders:
                 runner.take_facts(row, prepared)
         except NotMeasured as error:
@@ -38,13 +43,20 @@ def run(
     settings: Settings,
     after_each: Callable[[], None],
 ) -> None:
-    """Fills each side's results as it goes."""
+    """Fills each side's results as it goes. A case ends early once its interval is tight."""
+    tails = RISK / len(sides[0].rows)
     for process in range(settings.processes):
         for worker in workers if process else ():
             worker.renew()
         order = -1 if process % 2 else 1  # Neither always gets the first pick of memory.
         for rows in zip(*(side.rows for side in sides), strict=True):
-            if not any(row.skipped for row in rows):
+            is_tight = (
+                len(rows[0].ours.samples) >= _FEWEST_PAIRS
+                and in_pairs(rows[0], rows[1], tails).half_width < _TIGHT
+                if all(row.is_measured for row in rows)
+                else False
+            )
+            if not is_tight and not any(row.skipped for row in rows):
                 _measure(workers[::order], rows[::order], settings)
             after_each()
     for side in sides:

@@ -50,7 +50,9 @@ def _measure(session: Any, row: Row, settings: Settings, racing: list[str] | Non
     return raced
 
 
-def _raise_the_roof(session: Any, results: Results, row: Row, settings: Settings, measures: bool) -> None:
+def _raise_the_roof(
+    session: Any, results: Results, row: Row, settings: Settings, measures: bool
+) -> None:
     """Noise only ever lowers a peak, so the best of all that torch does in the run counts."""
     threads = str(row.work.threads)
     seen = session.roofline(settings.backend, row.work.threads) if measures else {}
@@ -59,7 +61,9 @@ def _raise_the_roof(session: Any, results: Results, row: Row, settings: Settings
         peaks[kind] = max(peaks[kind], rate)
     peer = row.baseline
     if peer and row.unit == "s" and peaks and not peer.startswith(("our", "one thread", "memory")):
-        peaks[row.arithmetic] = max(peaks[row.arithmetic], row.flops / min(row.contenders[peer].samples))
+        peaks[row.arithmetic] = max(
+            peaks[row.arithmetic], row.flops / min(row.contenders[peer].samples)
+        )
 
 
 def run(
@@ -78,7 +82,13 @@ def run(
             try:
                 if not row.skipped:
                     racing[number] = _measure(session, row, settings, racing.get(number))
-                    _raise_the_roof(session, results, row, settings, process % 2 == 0 and row.work.threads not in measured)
+                    _raise_the_roof(
+                        session,
+                        results,
+                        row,
+                        settings,
+                        process % 2 == 0 and row.work.threads not in measured,
+                    )
                     measured.add(row.work.threads)
             except NotMeasured as error:
                 row.skipped = str(error)

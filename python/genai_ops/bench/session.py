@@ -63,7 +63,7 @@ def _on_one_thread(run: Run) -> Any:
 class Session:
     def __init__(self) -> None:
         self.timers: dict[str, Timer] = {}
-        self.threads = 1
+        self.threads, self.cores = 1, sorted(os.sched_getaffinity(0))
 
     def describe(self, backend: str) -> dict[str, Any]:
         versions = {}
@@ -210,6 +210,12 @@ class Session:
     def race(self, seconds: float) -> dict[str, float]:
         with machine.using_threads(self.threads), torch.inference_mode():
             return timing.race(self.timers, seconds)
+
+    def keep_to_cores(self, count: int) -> None:
+        """Cores differ in speed from moment to moment, so builds that take turns get the same."""
+        for thread in os.listdir("/proc/self/task"):
+            with suppress(OSError):
+                os.sched_setaffinity(int(thread), self.cores[:count])
 
     def turn(self) -> float:
         """Of ours, for a race that another process conducts."""

@@ -30,7 +30,7 @@ class WorkerError(Exception):
 class Worker:
     """Has the methods of a Session. `renew` moves on to a new process."""
 
-    def __init__(self, python: str = sys.executable) -> None:
+    def __init__(self, python: str, environment: dict[str, str]) -> None:
         ours, theirs = socket.socketpair()
         self._python, self._is_ready = python, False
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
@@ -44,6 +44,7 @@ class Worker:
                 stderr=self._output,
                 start_new_session=True,
                 cwd="/",
+                env=environment,
             )
         self._connection = Connection(ours.detach())
 
@@ -91,7 +92,9 @@ def sessions(processes: int, python: str | None = None) -> Iterator[Any]:
     if processes == 1 and python is None:
         yield InThisProcess()
         return
-    worker = Worker(python or sys.executable)
+    # A build that takes turns with another must not leave its idle threads spinning on the cores.
+    environment = ({"GOMP_SPINCOUNT": "10000"} if python else {}) | dict(os.environ)
+    worker = Worker(python or sys.executable, environment)
     try:
         yield worker
     finally:

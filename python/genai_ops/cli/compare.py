@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="time the two builds now, in alternating turns. It takes the options below",
     )
-    case_options.configure(parser, processes=8, seconds=4)
+    case_options.configure(parser, processes=20, seconds=8)
     parser.set_defaults(run=run)
 
 
