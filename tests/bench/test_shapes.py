@@ -68,7 +68,18 @@ def test_as_a_spreadsheet_saves_it(saved, kind, delimiter, cell):
 
 
 @pytest.mark.parametrize(
-    "number", ['"16,384"', "16384.0", "16 384", "16\xa0384", "'16384", "016384", "16_384"]
+    "number",
+    [
+        '"16,384"',
+        "16384.0",
+        "16 384",
+        "16\xa0384",
+        "'16384",
+        "016384",
+        "1.6384E+04",
+        "1.638400e4",
+        "16_384",
+    ],
 )
 def test_as_people_write_a_number(saved, number):
     assert listed(saved(f"k,n,m\n{number},2,1\n")) == ["1x2x16384"]
@@ -83,7 +94,8 @@ def test_as_people_write_a_number(saved, number):
         ("M,N,K\n\n1,2\n", "line 3: K is ''"),
         ("M,N,K\n0,2,3\n", "line 2: M is '0'"),
         ("M,N,K\n1,2.5,3\n", "line 2: N is '2.5'"),
-        ("M,N,K\nTotal,2,3\n", "line 2: M is 'Total'"),
+        ("name,M,N,K\nTotal,1,2,3\n", "line 2: it is a total"),
+        ("M,N,K\n#DIV/0!,2,3\n", "line 2: M is '#DIV/0!'"),
         ('M,N,K\n1,2,"3\n', "line 2: unexpected end"),
         ("M,N,K,m\n1,2,3,4\n", "line 1: each of M, N and K must head one column"),
         ("1,2,3\n", "line 1: '1,2,3' is not MxNxK, and no line is a header"),
@@ -165,6 +177,13 @@ def test_a_config_gives_as_many_weights_as_its_model_has(tmp_path, family):
     nested = {"text_config": json.loads((tmp_path / "config.json").read_text())}
     (tmp_path / "nested.json").write_text(json.dumps(nested))
     assert layers(tmp_path / "nested.json") == layers(tmp_path)
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_pasted_from_a_page(saved, kind):
+    text = FILES[kind].replace(",batch_count", ",Batch Count")
+    assert listed(saved(f"```\n{text}```\n")) == EXPECTED
+    assert shapes.resolve(str(saved(text)), [1])[1].groups == 16 * (kind != "list")
 
 
 def test_list_shapes_prints_each_once_and_reads_back(saved, capsys):

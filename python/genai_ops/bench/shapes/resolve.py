@@ -17,6 +17,8 @@ LARGEST_MIB, MOST_ROWS = 16, 200_000
 
 def _entries_in(text: str, tokens: Sequence[int]) -> Iterable[Entry]:
     lines = io.StringIO(text, newline=None).readlines()
+    # Text pasted from a page may bring a code fence, and people comment JSON.
+    lines = ["\n" if line.lstrip().startswith(("```", "//")) else line for line in lines]
     text = "".join(lines)
     if re.match(r'\s*\{\s*["}]', text):
         try:

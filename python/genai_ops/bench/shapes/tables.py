@@ -16,6 +16,11 @@ def at_line(number: int, error: object) -> ShapeError:
     return ShapeError(f"line {number}: {error}")
 
 
+def _is_comment(cell: str) -> bool:
+    """A spreadsheet's errors start with the same sign."""
+    return cell.startswith("#") and not re.fullmatch(r"#(N/A|[A-Z/0]+[!?]|##+)", cell)
+
+
 def _rows(lines: list[str], first: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Those from line `first` on that hold anything, each with the number of its last line."""
     reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -24,18 +29,14 @@ def _rows(lines: list[str], first: int, delimiter: str) -> Iterator[tuple[int, l
             cells = [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
-            if (
-                cells
-                and not cells[0].startswith("#")
-                and not re.fullmatch("[-:=]+", "".join(cells))
-            ):
+            if cells and not _is_comment(cells[0]) and not re.fullmatch("[-:=]+", "".join(cells)):
                 yield first + reader.line_num, cells
     except csv.Error as error:
         raise at_line(first + reader.line_num, error) from None
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [cell.strip(" \t\r\n\"'").lower() for cell in cells]
+    return [re.sub("[ -]+", "_", cell.strip().strip("\"' ").lower()) for cell in cells]
 
 
 def find_header(lines: list[str]) -> tuple[int, str] | None:
@@ -69,6 +70,8 @@ def from_table(lines: list[str], first: int, delimiter: str) -> Iterator[Entry]:
         try:
             if len(cells) > len(names):
                 raise ShapeError(f"it has {len(cells)} cells, but the header has {len(names)}")
+            if re.fullmatch(r"(?i)((grand |sub)?totals?|sum|average):?", next(filter(None, cells))):
+                raise ShapeError("it is a total, and not a shape; delete it")
             shape = Shape(*(size(row.get(name, ""), name.upper()) for name in order))
             groups = next((size(row[name], name) for name in _GROUPS if row.get(name)), 0)
         except ShapeError as error:
