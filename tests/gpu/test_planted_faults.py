@@ -78,7 +78,7 @@ def test_a_fault_in_the_arguments(check_with, tmp_path, changes):
 @pytest.mark.parametrize(
     ("family", "index", "dropped"),
     # Each barrier of a dense tile, and the two that ck_compat.h puts between a grouped one's tiles.
-    [*(("rowwise", 1, [place]) for place in range(5)), ("rowwise_grouped", 1, [-1, -2])],
+    [*(("rowwise", 1, [place]) for place in range(5)), ("f32_grouped", 0, [-1, -2])],
     ids=str,
 )
 def test_a_missing_barrier(check_with, tmp_path, family, index, dropped):

@@ -1,1 +1,1 @@
-"""The benchmarks behind `genai-ops bench`. Speed is always a ratio to a peer in the same run."""
+"""What `genai-ops bench`, `compare` and `tune` are made of. Only those commands are public."""
