@@ -93,6 +93,9 @@ nb::tuple bucketize(const char* op, handle lengths_, handle indices_, bool bucke
     Tensor& tensor = start_tensors.emplace_back(
         call.tensor(block_bucketize_pos[i], call.item_name("block_bucketize_pos", i), kIndices));
     if (tensor.count() == 0) call.fail_shape(tensor, "must hold where each block starts");
+    if (size_of(tensor.dtype()) > size_of(indices.dtype())) {
+      call.fail(tensor.name() + std::string(" is int64, but must be int32 as indices is"));
+    }
     starts.push_back({counts_of(tensor), tensor.count()});
     call.check_counts(tensor, each_value(call, [](const Counts& values, int64_t at) {
                         return (at ? values[at] < values[at - 1] : values[0] != 0)

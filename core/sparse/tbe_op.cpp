@@ -98,10 +98,11 @@ std::string fault_text(const TbeProblem& p, const uint64_t* first_faults, const 
          std::to_string(p.features[bag / p.batch].limit);
 }
 
-// Repairs reach the caller's tensor through a copy too.
+// Repairs reach the caller's tensor through a copy too. As those in place, autograd does not see
+// them.
 void write_back(handle original, const Tensor& used) {
   if (!original.is(used.object()) && !Tensor(nb::borrow(original), "").overlaps_itself()) {
-    original.attr("copy_")(used.object());
+    original.attr("data").attr("copy_")(used.object());
   }
 }
 

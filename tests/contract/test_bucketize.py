@@ -88,6 +88,12 @@ def test_blocks_that_cover_more_than_the_index_type(backend):
             check_op(OP, *arguments, total_num_blocks=torch.tensor([blocks]))
 
 
+def test_block_starts_that_the_indices_type_may_not_hold():
+    arguments = sample(OP) | {"block_bucketize_pos": [torch.tensor([0, 5, 2**32])]}
+    with pytest.raises(ValueError, match=r"block_bucketize_pos\[0\] is int64, but must be int32"):
+        getattr(genai_ops, OP)(**arguments | {"indices": arguments["indices"].int()})
+
+
 BAD_COUNTS = [
     (OP, {"lengths": [3, 1]}, "lengths adds up to 4, but indices has 5"),
     (OP, {"lengths": [2**62, 2**62]}, "lengths adds up to more than 5"),

@@ -17,6 +17,7 @@ Module = tbe.IntNBitTableBatchedEmbeddingBagsCodegen
 FP32, FP16, INT8, INT4, INT2, BF16, FP8 = SparseType
 HOST = EmbeddingLocation.HOST
 TABLES = [(5, 12, kind) for kind in SparseType]
+REMAPPED = tensor([1, 4, 7, 5, 4, 0, 0, 5, 4, 6, 1])
 MAPPINGS = [tensor([4, -1, 0]), *[None] * 5, tensor([1])]
 
 
@@ -133,7 +134,7 @@ def test_a_state_of_version_1_loads():
     )  # Scale 2, bias 1, codes 1 and 3.
     module.load_state_dict(
         {
-            "format": tensor([1, 0, 0, 1, 2, 3]),
+            "format": tensor([1, 0, 0, 1, 2, 3, 1]),
             "tables.0": row,
             "index_remapping.0": tensor([-1, 0]),
         }
@@ -146,14 +147,25 @@ def test_a_state_of_version_1_loads():
     [
         ({"format": tensor([2, 4, 7])}, r"format has version \[2\]"),
         (
-            {"format": tensor([1, 4, 7, 5, 12, 2, 5, 4, 6])},
+            {"format": tensor([1, 4, 7, 5, 12, 2, 0, 5, 4, 6, 0])},
             "tables.0 holds 5 rows of 12 in INT8, but this module has 5 rows of 4 in FP32",
         ),
-        ({"format": tensor([1, 4, 7, 5, 4, 0])}, "tables.1 holds nothing"),
-        ({"format": tensor([1, 5, 15, 5, 4, 0, 5, 4, 6])}, r"FP8 exponent bits and bias \[5, 15\]"),
+        ({"format": tensor([1, 4, 7, 5, 4, 0, 0])}, "tables.1 holds nothing"),
+        (
+            {"format": tensor([1, 5, 15, 5, 4, 0, 0, 5, 4, 6, 0])},
+            r"FP8 exponent bits and bias \[5, 15\]",
+        ),
         ({"tables.1": None}, "tables.1 is missing"),
         ({"tables.1": torch.zeros(1, 4).byte()}, r"tables.1 is torch.uint8 \[1, 4\]"),
-        ({"index_remapping.1": tensor([5])}, r"index_remapping.1\[0\] is 5"),
+        ({"format": REMAPPED, "index_remapping.1": tensor([5])}, r"index_remapping.1\[0\] is 5"),
+        ({"format": REMAPPED}, "index_remapping.1 is missing"),
+        (
+            {
+                f"tables.{i}": torch.empty(5, size, device="meta").byte()
+                for i, size in enumerate((16, 4))
+            },
+            "is on meta",
+        ),
     ],
 )
 def test_a_state_that_does_not_fit_changes_nothing(changes, message):
@@ -162,6 +174,30 @@ def test_a_state_that_does_not_fit_changes_nothing(changes, message):
     with pytest.raises(RuntimeError, match=message):
         module.load_state_dict(other.state_dict() | changes, strict=False)
     assert_same(module.weights, before)
+
+
+def test_a_module_made_on_the_meta_device_loses_nothing():
+    real = random_module(*TABLES, index_remapping=MAPPINGS)
+    on_meta = Module(real.embedding_specs, index_remapping=MAPPINGS, device="meta")
+    with pytest.raises(RuntimeError, match="use assign=True"):
+        on_meta.load_state_dict(real.state_dict())
+    on_meta.to_empty(device="cpu").assign_embedding_weights(real.split_embedding_weights())
+    inputs = random_inputs(real, 3, 5)
+    assert_same(on_meta(*inputs), real(*inputs))
+
+
+def test_loading_keeps_the_buffers_in_place_and_serves_hooks_and_subclasses():
+    saved, module = (random_module(*TABLES, index_remapping=MAPPINGS) for _ in range(2))
+    for number, each in enumerate((saved, module)):
+        each.register_buffer("added", tensor(number))
+    module.register_load_state_dict_pre_hook(
+        lambda _, state, *__: state.update(format=state.pop("renamed"))
+    )
+    state, before = saved.state_dict(), [buffer.data_ptr() for buffer in module.buffers()]
+    state["renamed"] = state.pop("format")
+    module.load_state_dict(state)
+    assert [buffer.data_ptr() for buffer in module.buffers()] == before
+    assert_same(list(module.buffers()), list(saved.buffers()))
 
 
 def test_a_move_lays_the_rows_out_for_the_device():

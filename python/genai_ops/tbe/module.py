@@ -25,6 +25,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
     weights: Tensor
     """Every table's rows. It is empty until they are initialized."""
     index_remappings_array: Tensor
+    _remapping_sizes: list[int | None]
     bounds_check_warning: Tensor
     """How many indices and offsets of the last call were out of range."""
 
@@ -124,7 +125,11 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
         first = next(iter(named.values()))
         for name, bag in named.items():
             options.check_bag(bag, f"bags[{name!r}]", first)
-        device = torch.device(arguments.pop("device", None) or first.weight.device)
+        device = (
+            first.weight.device
+            if (given := arguments.pop("device", None)) is None
+            else torch.device(given)
+        )
         location = EmbeddingLocation.HOST if device.type == "cpu" else EmbeddingLocation.DEVICE
         specs = [
             (name, bag.num_embeddings, bag.embedding_dim, kind, location)
@@ -222,7 +227,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
         for ours, given in zip(self.split_embedding_weights(), q_weight_list, strict=True):
             for to, source in zip(ours, given, strict=True):
                 if to is not None and source is not None:
-                    to.copy_(source)
+                    state.copy_rows(to, source)
 
     def split_embedding_weights(self, split_scale_shifts: bool = True) -> list[Split]:
         """Views of each table's bytes: the codes and the scale and bias, or else whole rows."""
@@ -274,10 +279,14 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
             if mapping is not None:
                 options.check_remapping(mapping, f"index_remapping[{i}]", table)
                 parts.append(mapping.to(parts[0]))
-        self.index_remappings_array = torch.cat(parts)
-        self._remapping_sizes = [
-            None if mapping is None else len(mapping) for mapping in index_remapping
-        ]
+        joined, held = torch.cat(parts), self._buffers["index_remappings_array"]
+        sizes = [None if mapping is None else len(mapping) for mapping in index_remapping]
+        if held is not None and (held.dtype, sizes) == (joined.dtype, self._remapping_sizes):
+            held.data.copy_(joined)  # A captured graph points at it.
+        else:
+            self.index_remappings_array, self._remapping_sizes = joined, sizes
+        # The meta device drops the values, so they wait here for a real one.
+        self._waiting_remappings = list(index_remapping) if joined.is_meta else None
         self.recompute_module_buffers()
 
     set_index_remappings_array = set_index_remappings
@@ -318,42 +327,32 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
         on_host = tables[0].location is EmbeddingLocation.HOST
         return Layout(tables, self._given_alignment or (1 if on_host else 16))
 
-    def _hold(self, rows: Sequence[Tensor]) -> None:
-        """Lays the tables out for the module's device, in a new buffer."""
-        layout = self._layout_for(self.embedding_specs, self.current_device)
-        if rows:
-            weights = _zeros(layout.size, self.current_device)
-            for to, source in zip(layout.rows(weights), rows, strict=True):
-                to.copy_(source)
-            self.weights, self.weight_initialized = weights, True
-        self._layout = layout
-        self.recompute_module_buffers()
-
     def _apply(
         self, fn: Callable[[Tensor], Tensor], recurse: bool = True
     ) -> IntNBitTableBatchedEmbeddingBagsCodegen:
         """A GPU wants its rows aligned, so a move may lay them out anew."""
+        empty = self.weights.new_empty(0)
+        layout = self._layout_for(self.embedding_specs, device := fn(empty).device)
+        anew = None
+        if self.weight_initialized and layout.row_bytes != self._layout.row_bytes:
+            anew = _zeros(layout.size, device)
+            for to, source in zip(layout.rows(anew), self._rows(), strict=True):
+                state.copy_rows(to, source)
+            self.weights = empty  # The device may have no room for both layouts.
         nn.Module._apply(self, fn, recurse)
-        moved = (
-            self._layout_for(self.embedding_specs, self.current_device).row_bytes
-            != self._layout.row_bytes
-        )
-        self._hold(self._rows() if moved and self.weight_initialized else [])
+        self.weights, self._layout = self.weights if anew is None else anew, layout
+        if self._waiting_remappings and device.type != "meta":
+            self.set_index_remappings(self._waiting_remappings)
+        self.recompute_module_buffers()
         return self
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        if not self.weight_initialized:
-            return
-        numbers = torch.tensor(state.format_of(self.embedding_specs, self._fp8), device="cpu")
-        values = [numbers, *map(_standing_alone, self._rows())]
-        destination.update(
-            zip((prefix + key for key in state.keys_of(self.embedding_specs)), values, strict=True)
-        )
-        for i, mapping in enumerate(self._remappings()):
-            if mapping is not None:
-                destination[f"{prefix}index_remapping.{i}"] = _standing_alone(mapping)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.weight_initialized:
+            own = state.of(self.embedding_specs, self._fp8, self._rows(), self._remappings())
+            destination.update({prefix + key: value for key, value in own.items()})
 
     def _load_from_state_dict(
         self,
@@ -365,6 +364,11 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        # This runs the hooks, and loads whatever a subclass has added.
+        others: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, others, error_msgs
+        )
         own = {
             key.removeprefix(prefix): value
             for key, value in state_dict.items()
@@ -373,25 +377,33 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
         tables, keys = self.embedding_specs, state.keys_of(self.embedding_specs)
         mapping_keys = [f"index_remapping.{i}" for i in range(len(tables))]
         if not state.is_fbgemms(own):
-            unexpected_keys += [prefix + key for key in own if key not in keys + mapping_keys]
+            unexpected_keys += [
+                key for key in others if key.removeprefix(prefix) not in keys + mapping_keys
+            ]
             if own.keys().isdisjoint(keys + mapping_keys):
                 missing_keys += [prefix + key for key in keys]
                 return
         try:
             state.check(own, prefix, tables, self._fp8)
-            for key, table in zip(mapping_keys, tables, strict=True):
-                if key in own:
-                    options.check_remapping(own[key], prefix + key, table)
         except (TypeError, ValueError) as error:
             error_msgs.append(str(error))
             return
-        rows = [own[key] for key in keys[1:]]
-        if local_metadata.get("assign_to_params_buffers") and self.current_device != rows[0].device:
-            self.weight_initialized = False
-            self.to_empty(device=rows[0].device).bounds_check_warning.zero_()
+        rows, assigns = (
+            [own[key] for key in keys[1:]],
+            local_metadata.get("assign_to_params_buffers"),
+        )
+        if self.weights.is_meta != rows[0].is_meta and not assigns:
+            error_msgs.append(
+                f"only one of the module and {prefix}tables.0 is on meta; use assign=True"
+            )
+            return
+        if assigns and self.weights.is_meta != rows[0].is_meta:
+            self.weight_initialized, self._waiting_remappings = False, None
+            self.weights = self.weights.new_empty(0)
+            self.to_empty(device=rows[0].device, recurse=False).bounds_check_warning.zero_()
         self.initialize_weights()
         for to, source in zip(self._rows(), rows, strict=True):
-            to.copy_(source)
+            state.copy_rows(to, source)
         self.set_index_remappings([own.get(key) for key in mapping_keys])
 
 
@@ -400,16 +412,6 @@ def _zeros(size: int, device: torch.device) -> Tensor:
     if type(buffer) is Tensor and buffer.is_cpu:
         _core.advise_huge_pages(buffer)
     return buffer.zero_()
-
-
-def _standing_alone(view: Tensor) -> Tensor:
-    """The same memory as a storage of its own, unless it has gaps. safetensors needs that."""
-    if view.is_meta or not view.is_contiguous() or view.numel() == 0:
-        return view.clone(memory_format=torch.contiguous_format)
-    first = view.storage_offset() * view.element_size()
-    return (
-        view.new_empty(0).set_(view.untyped_storage()[first : first + view.nbytes]).view(view.shape)
-    )
 
 
 def _moved(device: torch.device, *tensors: Any) -> list[Any]:

@@ -1,11 +1,4 @@
-"""What a module's state dict holds.
-
-| key | value |
-|---|---|
-| `format` | int64: the version, FP8's exponent bits and bias, each table's rows, dim and type |
-| `tables.N` | uint8 [rows, bytes]: table N's rows, without padding |
-| `index_remapping.N` | integers: table N's remapping, if it has one |
-"""
+"""A module's state dict, whose keys docs/tbe.md describes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,15 +8,51 @@ from torch import Tensor
 
 from genai_ops.tbe.enums import SparseType
 from genai_ops.tbe.layout import Table
+from genai_ops.tbe.options import check_remapping
 
 VERSION = 1
 _HOW_TO_MOVE = "ours.assign_embedding_weights(theirs.split_embedding_weights())"
 
 
-def format_of(tables: list[Table], fp8: tuple[int, int]) -> list[int]:
+def _format_of(tables: list[Table], fp8: tuple[int, int], remapped: list[bool]) -> list[int]:
     has_fp8 = any(table.type is SparseType.FP8 for table in tables)
-    sizes = (number for table in tables for number in (table.rows, table.dim, table.type.as_int()))
-    return [VERSION, *(fp8 if has_fp8 else (0, 0)), *sizes]
+    numbers = [VERSION, *(fp8 if has_fp8 else (0, 0))]
+    for table, has_remapping in zip(tables, remapped, strict=True):
+        numbers += [table.rows, table.dim, table.type.as_int(), int(has_remapping)]
+    return numbers
+
+
+def copy_rows(to: Tensor, source: Tensor) -> None:
+    """In pieces, since a strided copy between devices needs room for a whole other one."""
+    step = (64 << 20) // max(source[:1].nbytes, 1) + 1
+    for first in range(0, 0 if source.is_meta else len(source), step):
+        to[first : first + step].copy_(source[first : first + step])
+
+
+def _standing_alone(view: Tensor) -> Tensor:
+    """The same memory as a storage of its own, unless it has gaps. safetensors needs that."""
+    if view.is_meta or view.numel() == 0:
+        return view.new_empty(view.shape)
+    if not view.is_contiguous():  # A GPU may have no room for a second copy.
+        copy_rows(copy := view.new_empty(view.shape, device="cpu"), view)
+        return copy
+    first = view.storage_offset() * view.element_size()
+    return (
+        view.new_empty(0).set_(view.untyped_storage()[first : first + view.nbytes]).view(view.shape)
+    )
+
+
+def of(
+    tables: list[Table], fp8: tuple[int, int], rows: list[Tensor], remappings: list[Tensor | None]
+) -> dict[str, Tensor]:
+    numbers = _format_of(tables, fp8, [mapping is not None for mapping in remappings])
+    values = [torch.tensor(numbers, device="cpu"), *map(_standing_alone, rows)]
+    mappings = {
+        f"index_remapping.{i}": _standing_alone(each)
+        for i, each in enumerate(remappings)
+        if each is not None
+    }
+    return dict(zip(keys_of(tables), values, strict=True)) | mappings
 
 
 def is_fbgemms(state: Mapping[str, Any]) -> bool:
@@ -55,13 +84,14 @@ def check(state: Mapping[str, Any], prefix: str, tables: list[Table], fp8: tuple
             )
     if state["format"].is_meta:
         raise ValueError(f"{prefix}format is on the meta device, which holds no data")
-    found, wanted = state["format"].flatten().tolist(), format_of(tables, fp8)
+    remapped = [f"index_remapping.{i}" in state for i in range(len(tables))]
+    found, wanted = state["format"].flatten().tolist(), _format_of(tables, fp8, remapped)
     if state["format"].dtype != torch.int64 or found[:1] != [VERSION]:
         raise ValueError(
             f"{prefix}format has version {found[:1]}, but this release reads {VERSION}"
         )
-    for i in range(max(len(found), len(wanted)) // 3):
-        theirs, ours = (numbers[3 * i + 3 : 3 * i + 6] for numbers in (found, wanted))
+    for i in range(max(len(found), len(wanted)) // 4):
+        theirs, ours = (numbers[4 * i + 3 : 4 * i + 6] for numbers in (found, wanted))
         if theirs != ours:
             raise ValueError(
                 f"{prefix}tables.{i} holds {_described(theirs)}, "
@@ -74,6 +104,13 @@ def check(state: Mapping[str, Any], prefix: str, tables: list[Table], fp8: tuple
         )
     for i, table in enumerate(tables):
         check_bytes(state[f"tables.{i}"], f"{prefix}tables.{i}", (table.rows, table.used_bytes))
+        key = f"index_remapping.{i}"
+        if found[4 * i + 6 :][:1] != [remapped[i]]:
+            raise ValueError(
+                f"{prefix}{key} is {'there' if remapped[i] else 'missing'}, against the format"
+            )
+        if remapped[i]:
+            check_remapping(state[key], prefix + key, table)
 
 
 def check_bytes(tensor: Any, argument: str, shape: tuple[int, ...]) -> None:
