@@ -78,7 +78,8 @@ test-sanitize: .venv/.requirements
 	$(call cmake_build,build/sanitize/emulated,$(EMULATE) -DGENAI_OPS_SANITIZE=ON)
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH="$(CURDIR)/build/sanitize/site:$(SITE)" \
-		"$(BIN)/python" -S -m pytest -q $(WORKERS) --capture=sys --sanitized tests/contract tests/regression
+		"$(BIN)/python" -S -m pytest -q --dist worksteal --tx '2*popen//python="$(BIN)/python" -S' \
+		--capture=sys --sanitized tests/contract tests/regression
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user, on an x86-64 host.
 test-cross: .venv/.requirements

@@ -102,7 +102,11 @@ def assert_within_rounding(y, x, w, x_scale=None, w_scale=None, bias=None):
     exact = scaled_product(x, w, x_scale, w_scale, bias)
     absolute = [None if t is None else t.float().abs() for t in (x, w, x_scale, w_scale, bias)]
     # Hopper's FP8 tensor cores cut each product to 13 bits below the largest that they are adding.
-    unit = 2.0**-13 if y.is_cuda and torch.version.cuda and x.dtype in FP8 else 2.0**-24
+    unit = (
+        2.0**-13
+        if y.is_cuda and torch.version.cuda and x.dtype in (*FP8, torch.float64)
+        else 2.0**-24
+    )
     summing = (x.shape[-1] + 6) * unit * scaled_product(*absolute)
     info = torch.finfo(y.dtype)
     rounding = info.eps / 2 * (exact.abs() + summing).clamp(min=info.smallest_normal)

@@ -9,10 +9,12 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
 import xml.etree.ElementTree as ElementTree
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from tools import sources
 from tools.rows import ROOT, read_toml
 
 _MODULES = ("torch", "nanobind", "pytest", "hypothesis", "rich", "mpmath")
+_MOST_SECONDS = {"bench": 240, "test": 420}
 _ARCHITECTURE = "import torch; print('sm_%d%d' % torch.cuda.get_device_capability())"
 
 
@@ -39,8 +42,9 @@ def missing(backend: str) -> list[str]:
 
 
 class Check:
-    def __init__(self, backend: str, folder: Path) -> None:
+    def __init__(self, backend: str, folder: Path, out: Path) -> None:
         self.backend, self.folder, self.site = backend, folder, folder / "site"
+        self.out = out
         self.results: dict[str, Any] = {"format": "genai-ops gpu-check", "version": 1, "steps": {}}
 
     def run(self, step: str, *command: str | Path) -> bool:
@@ -51,24 +55,30 @@ class Check:
             "PYTHONPATH": os.pathsep.join(paths),
             "GENAI_OPS_TUNING_CACHE": str(self.folder / "none"),
         }
-        start = time.monotonic()
-        done = subprocess.run(
-            command,
-            cwd=ROOT,
-            env=environment,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-        )
-        print(done.stdout[-8000:], flush=True)
-        seconds = round(time.monotonic() - start, 1)
-        self.results["steps"][step] = {
-            "status": done.returncode,
-            "seconds": seconds,
-            "output": done.stdout[-8000:],
-        }
-        return done.returncode == 0
+        start, log = time.monotonic(), self.folder / "step.log"
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                command, cwd=ROOT, env=environment, stdout=file, stderr=file, start_new_session=True
+            )
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_MOST_SECONDS.get(step))
+        finally:
+            if process.poll() is None:  # A kernel may hang.
+                os.killpg(process.pid, signal.SIGTERM)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(10)
+                process.kill()
+            output = log.read_text(errors="replace")[-8000:]
+            print(output, flush=True)
+            seconds = round(time.monotonic() - start, 1)
+            self.results["steps"][step] = {
+                "status": process.wait(),
+                "seconds": seconds,
+                "output": output,
+            }
+            self.save()
+        return process.returncode == 0
 
     def python(self, step: str, *arguments: str | Path) -> bool:
         return self.run(step, sys.executable, "-S", *arguments)
@@ -112,6 +122,7 @@ class Check:
             "pytest",
             "-q",
             "--tb=short",
+            "-ofaulthandler_timeout=100",
             *workers,
             f"--junitxml={report}",
             "--backend",
@@ -147,12 +158,13 @@ class Check:
             *cases,
         )
         self.results["bench"] = json.loads(out.read_text()) if out.exists() else None
+        self.save()
         return passed
 
-    def save(self, path: Path) -> None:
-        draft = path.with_name(path.name + ".draft")
+    def save(self) -> None:
+        draft = self.out.with_name(self.out.name + ".draft")
         draft.write_text(json.dumps(self.results, indent=1) + "\n")
-        draft.replace(path)
+        draft.replace(self.out)
 
 
 def main() -> None:
@@ -165,7 +177,7 @@ def main() -> None:
     backend = "cpu" if options.rehearse else "cutlass"
     if lacking := missing(backend):
         sys.exit("\n".join(f"gpu-check needs {what}" for what in lacking))
-    check = Check(backend, ROOT / "build/gpu-check")
+    check = Check(backend, ROOT / "build/gpu-check", options.out)
     for folder in (check.folder, options.out.parent):
         folder.mkdir(parents=True, exist_ok=True)
     tests = (
@@ -174,15 +186,8 @@ def main() -> None:
         else ["tests/contract", "tests/regression"]
     )
     cases = ["--shapes", "1x512x512"] if options.rehearse else ["--targets", "gpu"]
-    passed = []
-    try:
-        if check.build():
-            # The file is written after each step, in case the machine's time runs out.
-            passed.append(check.bench(cases))
-            check.save(options.out)
-            passed.append(check.test(tests))
-    finally:
-        check.save(options.out)
+    passed = [check.bench(cases), check.test(tests)] if check.build() else []
+    check.save()
     print(f"The results are in {options.out}")
     sys.exit(passed != [True, True])
 

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
@@ -52,6 +53,13 @@ def test_every_case_is_right_and_has_a_peer(bench, op, monkeypatch, capsys):
     assert (row.baseline is None) == op.startswith("tbe-bf16")  # FBGEMM has no such tables.
     assert not any("wrong" in reason for reason in row.absent.values())
     assert table_rows(capsys.readouterr().out)[0][0].startswith(f"{op} 3x160x200")
+
+
+def test_an_op_that_raises_costs_one_case(bench, monkeypatch):
+    right = genai_ops.bf16bf16bf16
+    monkeypatch.setattr(genai_ops, "bf16bf16bf16", lambda x, w: right(x, w).view(2, -1))
+    first, second = bench("--op", "bf16bf16bf16", "--shapes", "1x7x8,2x7x8", status=1).rows
+    assert ("is invalid for input" in first.skipped, second.is_measured) == (True, True)
 
 
 def test_a_wrong_result_is_not_timed(bench, monkeypatch, capsys):
@@ -213,7 +221,7 @@ def test_every_kind_of_target_runs(quickly):
         for work in targets.SETS[name]([1])
     }
     works = [dataclasses.replace(work, shape=Shape(4, 128, 128)) for work in kinds.values()]
-    with sessions(1) as session:
+    with sessions("cpu", 1) as session:
         found = runner.begin(session, works, "cpu")
         runner.run(session, found, runner.Settings("cpu", 1, 0))
     assert all(row.ratio > 0 and row.baseline.startswith(row.work.against) for row in found.rows)
@@ -347,7 +355,10 @@ def test_a_gpu_replays_whole_rotations_between_its_events(monkeypatch, vendor):
         monkeypatch.setattr(torch.cuda, name, value)
 
     gpu = devices.Gpu("cutlass")
-    assert gpu.timer(lambda: calls.append(1), copies=7)() == pytest.approx(1e-4)
+    timer = gpu.timer(run := lambda: calls.append(1), copies=7)
+    operands = weakref.ref(run)
+    del run
+    assert (timer(), operands() is not None) == (pytest.approx(1e-4), True)
     assert (len(calls) % 7, gpu.description()["timer"], gpu.facts.clock_mhz) == (0, vendor, 1980)
     assert gpu.facts.peak_bytes_per_second == pytest.approx(3.35e12, rel=0.01)
     assert gpu.cold_bytes == 3 * (

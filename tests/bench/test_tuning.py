@@ -98,7 +98,7 @@ def test_a_wrong_candidate_never_wins(monkeypatch):
 
 @pytest.mark.usefixtures("quickly")
 def test_the_command_stores_a_winner_and_later_takes_it_back(path, monkeypatch, capsys):
-    monkeypatch.setattr(tune, "sessions", lambda _, real=tune.sessions: real(1))
+    monkeypatch.setattr(tune, "sessions", lambda *_, real=tune.sessions: real("cpu", 1))
     command = ["tune", "--backend", "cpu", "--op", "bf16bf16bf16,silu_mul", "--shapes", "2x40x300"]
     for gain, tuned in ((1.3, {PROBLEM: "blocking_tiles"}), (1, {})):
         with_gains(monkeypatch, gain)

@@ -113,7 +113,10 @@ def test_stacked_groupwise_reads_what_the_quantizers_write(backend, k_major):
         zip(x.split(sizes.tolist()), y.split(sizes.tolist()), strict=True)
     ):
         q, scale = genai_ops.quantize_fp8_group(rows, k_major=False)
-        assert_same(result, genai_ops.f8f8bf16_groupwise(q, wq[g], scale, w_scale[g]))
+        alone = genai_ops.f8f8bf16_groupwise(q, wq[g], scale, w_scale[g])
+        # On a GPU the two may take different tiles, which sum in different orders.
+        slack = 2**-7 * float(alone.abs().max()) if alone.is_cuda and alone.numel() else 0
+        torch.testing.assert_close(result, alone, rtol=0, atol=slack)
 
 
 @given(sizes=group_sizes, spare=spare, n=ns, k=ks, index_dtype=index_dtypes, stored=layouts)

@@ -101,7 +101,11 @@ class Gpu(Device):
                 for _ in range(calls):
                     run()
             graph.replay()  # The first replay uploads it.
-            return lambda: self.runtime.seconds_of(graph.replay) / calls
+
+            def turn(_keeps_the_graphs_memory: Run = run) -> float:
+                return self.runtime.seconds_of(graph.replay) / calls
+
+            return turn
 
         # Whole rounds of the rotation, and enough of them to dwarf the graph's own launch.
         one_round = replay_of(copies)

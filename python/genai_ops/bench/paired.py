@@ -1,7 +1,9 @@
 """Times two installed builds in alternating turns, so that the machine's drift hits both alike."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from genai_ops.bench import runner, timing
@@ -23,16 +25,22 @@ def _measure(workers: Sequence[Any], rows: Sequence[Row], settings: Settings) ->
                 runner.take_facts(row, prepared)
         except NotMeasured as error:
             row.skipped = str(error)
+
+    def turn(side: int) -> float:
+        try:
+            return workers[side].turn()
+        except NotMeasured as error:
+            rows[side].skipped = str(error)
+            raise
+
     # If only the base runs it, it is timed alone, and the case shows as broken.
-    timers = {
-        str(i): worker.turn
-        for i, (worker, row) in enumerate(zip(workers, rows, strict=True))
-        if not row.skipped
-    }
+    timers = {str(side): partial(turn, side) for side, row in enumerate(rows) if not row.skipped}
     try:
         times = timing.race(timers, settings.seconds / settings.processes) if timers else {}
-    except NotMeasured as error:
-        rows[-1].skipped, times = str(error), {}
+    except NotMeasured:
+        times = {}
+        with suppress(NotMeasured):
+            times = {str(side): turn(side) for side, row in enumerate(rows) if not row.skipped}
     for side, seconds in times.items():
         rows[int(side)].ours.samples.append(seconds)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from genai_ops.bench.case import NotMeasured, Work
 from genai_ops.bench.results import Contender, Results, Row
-from genai_ops.bench.session import OURS
+from genai_ops.bench.session import OURS, first_line
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,8 @@ def run(
                         process % 2 == 0 and row.work.threads not in measured,
                     )
                     measured.add(row.work.threads)
-            except NotMeasured as error:
-                row.skipped = str(error)
+            except (NotMeasured, RuntimeError) as error:
+                row.skipped = first_line(error)
+                session.renew()
             after_each()
     results.is_complete = True

@@ -19,6 +19,7 @@ from typing import Any
 
 from genai_ops.bench.case import NotMeasured
 from genai_ops.bench.session import Session, first_line
+from genai_ops.tuning import cache
 
 PROTOCOL = 1
 
@@ -88,12 +89,14 @@ class InThisProcess(Session):
 
 
 @contextmanager
-def sessions(processes: int, python: str | None = None) -> Iterator[Any]:
-    if processes == 1 and python is None:
+def sessions(backend: str, processes: int, python: str | None = None) -> Iterator[Any]:
+    """A GPU always gets a worker, since an error there spoils its process for good."""
+    if backend == "cpu" and processes == 1 and python is None:
         yield InThisProcess()
         return
     # A build that takes turns with another must not leave its idle threads spinning on the cores.
     environment = ({"GOMP_SPINCOUNT": "10000"} if python else {}) | dict(os.environ)
+    environment["GENAI_OPS_TUNING_CACHE"] = os.path.abspath(cache.path())
     worker = Worker(python or sys.executable, environment)
     try:
         yield worker

@@ -91,7 +91,7 @@ def _save(results: Results, writers: Writers) -> None:
 
 def measure_and_show(works: Sequence[Work], settings: Settings, writers: Writers) -> int:
     """Returns the exit status: 1 if a case could not be measured."""
-    with sessions(settings.processes) as session:
+    with sessions(settings.backend, settings.processes) as session:
         results = runner.begin(session, works, settings.backend)
         saved_at = 0.0
 
@@ -106,9 +106,11 @@ def measure_and_show(works: Sequence[Work], settings: Settings, writers: Writers
             with Steps("Timing", len(works) * settings.processes) as steps:
                 runner.run(session, results, settings, after_each)
         finally:
-            _show(results, settings.peers or [])
-            if results.measured or results.is_complete:
-                _save(results, writers)
+            try:
+                if results.measured or results.is_complete:
+                    _save(results, writers)
+            finally:
+                _show(results, settings.peers or [])
     return int(any(row.skipped for row in results.rows))
 
 

@@ -43,7 +43,10 @@ def _run_paired(args: argparse.Namespace) -> list[Results]:
     settings = Settings(
         case_options.backend_of(args), args.processes or args.default_processes, args.seconds
     )
-    with sessions(settings.processes, base) as first, sessions(settings.processes, new) as second:
+    with (
+        sessions(settings.backend, settings.processes, base) as first,
+        sessions(settings.backend, settings.processes, new) as second,
+    ):
         sides = [runner.begin(worker, works, settings.backend) for worker in (first, second)]
         try:
             with Steps("Timing", len(works) * settings.processes) as steps:

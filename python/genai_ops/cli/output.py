@@ -11,9 +11,14 @@ from genai_ops._backends import LIBRARIES
 from genai_ops.bench import figures
 
 
+class _Stdout(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would exit with 1, which from `compare` means a regression.
+
+
 def show(*renderables: object) -> None:
     width = None if sys.stdout.isatty() else 200
-    Console(markup=False, emoji=False, highlight=False, width=width).print(*renderables)
+    _Stdout(markup=False, emoji=False, highlight=False, width=width).print(*renderables)
 
 
 def complain(message: str) -> None:

@@ -48,7 +48,10 @@ def run(args: argparse.Namespace) -> int:
     )
     choices, rows, notes = backend.choices.split(), [], []
     try:
-        with sessions(settings.processes) as session, Steps("Tuning", len(works)) as steps:
+        with (
+            sessions(settings.backend, settings.processes) as session,
+            Steps("Tuning", len(works)) as steps,
+        ):
             for work in works:
                 try:
                     outcome = tuner.tune(session, work, settings, choices)
