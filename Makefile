@@ -39,7 +39,7 @@ NEEDED = $(if $(filter ON,$(CK)),--need sim-wave32 $(if $(filter ON,$(CUTLASS)),
 EMULATE = -DGENAI_OPS_SIMDE="$(SITE)/cmeel.prefix/include"
 
 .PHONY: FORCE setup toolchains demo test test-slow test-amd gpu-check kernels \
-	test-sanitize test-cross lint format clean
+	test-sanitize test-cross lint lint-workflows format clean
 
 setup: .venv/.installed
 
@@ -97,6 +97,12 @@ lint: .venv/.requirements
 	@"$(BIN)/clang-format" --dry-run --Werror $(CXX_FILES)
 	"$(BIN)/mypy"
 
+# actionlint comes from conda-forge, unless it is on the path.
+lint-workflows:
+	command -v actionlint || test -x build/actionlint/bin/actionlint || \
+		micromamba create --quiet --yes --prefix "$(CURDIR)/build/actionlint" --channel conda-forge actionlint
+	PATH="$(CURDIR)/build/actionlint/bin:$$PATH" actionlint
+
 format: .venv/.requirements
 	"$(BIN)/ruff" check --fix-only --quiet .
 	"$(BIN)/ruff" format .
@@ -108,6 +114,8 @@ clean:
 .venv/.requirements: requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	"$(BIN)/pip" install -r requirements-dev.txt
+	@# It would bring FBGEMM's CUDA build, over the CPU one.
+	"$(BIN)/pip" install --no-deps torchrec==1.8.0
 	touch $@
 
 # The editable install lists the Python modules, so a new one needs a new install.

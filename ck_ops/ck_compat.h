@@ -10,16 +10,27 @@
 #include <vector>
 
 #include "ck/ck.hpp"
+#include "ck_features.h"  // The build writes it: a macro for each file in probes/.
+
+// CK compiles its kernels to empty ones for an architecture that it does not know.
+#if defined(__HIP_DEVICE_COMPILE__) && !defined(__gfx94__)
+#error this CK does not know the architecture: it leaves __gfx94__ undefined
+#endif
+
 #include "ck/tensor_operation/gpu/device/impl/device_gemm_multiple_d_xdl_cshuffle_v3_ab_scale.hpp"
 #include "ck/tensor_operation/gpu/element/element_wise_operation.hpp"
 #include "ck/tensor_operation/gpu/grid/gridwise_gemm_xdl_cshuffle_v3_multi_d.hpp"
+#if GENAI_HAS_PRESHUFFLE
 #include "ck/tensor_operation/gpu/grid/gridwise_gemm_xdl_cshuffle_v3_multi_d_b_preshuffle.hpp"
+#endif
 
 // An invoker builds each kernel twice, once for split K. We never split K, since sums would then be
 // rounded in an order that varies. This makes the twins one kernel.
 #define AtomicAdd Set
 #include "ck/tensor_operation/gpu/device/impl/device_gemm_multiple_d_xdl_cshuffle_v3.hpp"
+#if GENAI_HAS_PRESHUFFLE
 #include "ck/tensor_operation/gpu/device/impl/device_gemm_multiple_d_xdl_cshuffle_v3_b_preshuffle.hpp"
+#endif
 #undef AtomicAdd
 
 // The tile loop has no barrier between tiles, so a fast wave can overwrite results that a slow one
@@ -76,10 +87,17 @@ using DenseOp = device::DeviceGemmMultiD_Xdl_CShuffle_V3<
     typename L::Sum, typename L::Sum, Unchanged, WidenW, Epilogue, padding(L::kTile),
     L::kTile.threads(), GENAI_CK_TILE_WITH_VECTORS(L)>;
 
+#if GENAI_HAS_PRESHUFFLE
 template <class L, class Epilogue>
 using PreshuffledOp = device::DeviceGemmMultiD_Xdl_CShuffle_V3_BPreshuffle<
     Row, Column, VectorLayouts, Row, Fp8, Fp8, VectorTypes, Bf16, float, float, Unchanged,
     Unchanged, Epilogue, padding(L::kTile), L::kTile.threads(), GENAI_CK_TILE_WITH_VECTORS(L)>;
+#else
+template <class L, class Epilogue>
+struct PreshuffledOp {
+  static_assert(false, "this CK has no op for preshuffled weights");
+};
+#endif
 
 template <class L, class Epilogue>
 using GroupedOp = device::DeviceGroupedGemmMultipleDXdlCShuffleTileLoop<
@@ -91,24 +109,38 @@ using GroupedOp = device::DeviceGroupedGemmMultipleDXdlCShuffleTileLoop<
 template <class L, class Epilogue>
 using BlockwiseOp = device::DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3<
     Row, Column, ck::Tuple<Row>, Row, Fp8, float, Fp8, float, ck::Tuple<float>, Bf16, float, float,
-    Unchanged, Unchanged, Epilogue, padding(L::kTile), L::kTile.threads(), 1, 128, 128,
+    Unchanged, Unchanged, Epilogue, padding(L::kTile), L::kTile.threads(),
+#if !GENAI_HAS_SCALE_BLOCKS_AS_ARGUMENTS
+    1, 128, 128,
+#endif
     GENAI_CK_TILE(L, L::kTile.store, L::kTile.store)>;
 
 // For DenseOp and PreshuffledOp.
 template <class Op, class Epilogue>
 auto dense_argument(const Piece& p, Epilogue epilogue) {
-  constexpr int kSplitsOfK = 1;
   return Op::MakeArgument(p.x, p.w, {p.x_scale, p.w_scale, p.bias}, p.y, p.m, p.n, p.k, p.x_stride,
-                          p.w_stride, {0, 0, 0}, p.y_stride, kSplitsOfK, {}, {}, epilogue);
+                          p.w_stride, {0, 0, 0}, p.y_stride,
+#if !GENAI_HAS_ARGUMENT_WITHOUT_K_BATCH
+                          /*KBatch=*/1,
+#endif
+                          {}, {}, epilogue);
 }
 
 template <class Op, class Epilogue>
 auto blockwise_argument(const Piece& p, Epilogue epilogue) {
   return Op::MakeArgument(p.x, p.w, {p.bias}, p.y, p.m, p.n, p.k, p.x_stride, p.w_stride, {0},
-                          p.y_stride, p.x_scale, p.w_scale, {}, {}, epilogue);
+                          p.y_stride, p.x_scale, p.w_scale,
+#if GENAI_HAS_SCALE_BLOCKS_AS_ARGUMENTS  // The blocks, and then each scale's two strides.
+                          1, 128, 128, (p.k + 127) / 128, 1, (p.k + 127) / 128, 1,
+#endif
+                          {}, {}, epilogue);
 }
 
+#if GENAI_HAS_TILE_LOOP_KERNEL_ARGUMENTS
+using TableEntry = device::GroupedGemmTileLoopKernelArguments<3>;
+#else
 using TableEntry = device::GroupedGemmKernelArgument<3>;
+#endif
 
 __host__ __device__ inline TableEntry table_entry(const Piece& p) {
   return {p.x,       p.w,        {p.x_scale, p.w_scale, p.bias},

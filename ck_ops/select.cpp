@@ -34,35 +34,40 @@ Selection select(std::span<const Instance> instances, Dtype own_fp8, const Outli
   const bool vast = given.most_k > gpu::kWidestRow / int64_t{sizeof(float)};
   Outline p = given;
   if (vast) p.widest_store = 1;
-  const auto in = [&](Family family, gpu::Form form) -> Selection {
-    const Instance* const instance = best_of(instances, family, p, choice);
-    if (!instance) throw std::logic_error("the tile table has no row for this problem");
-    return {*instance, form};
-  };
   // Every e4m3fn code is an e4m3fnuz one, halved. Any other change of format must widen.
   const auto can_be_own = [&](Dtype dtype) { return dtype == own_fp8 || dtype == Dtype::e4m3fn; };
   const bool own = can_be_own(p.x_dtype) && can_be_own(p.w_dtype);
+  const bool by_block = p.blocks.depth, is_int8 = p.x_dtype == Dtype::i8;
+  const bool by_row = !by_block && !is_int8;
+  const bool preshuffled = p.w_layout == WeightLayout::preshuffled && p.w_dtype == own_fp8;
+  const gpu::Form fp8{own_fp8, own_fp8, {}, false}, bf16{Dtype::bf16, Dtype::bf16, {}, false};
 
-  if (p.blocks.depth) {
-    if (!own || !gpu::has_whole_blocks(p) || vast) {
-      return in(Family::f32_grouped, {Dtype::f32, Dtype::f32, {}, false});
+  // Best first. A family whose rows the pin excludes leaves its problems to a later one.
+  const struct {
+    bool suits;
+    Family family;
+    gpu::Form form;
+  } ways[] = {
+      {by_block && own && gpu::has_whole_blocks(p) && !vast,
+       Family::blockwise,
+       {own_fp8, own_fp8, gpu::kGroupwiseBlocks, false}},
+      {by_block, Family::f32_grouped, {Dtype::f32, Dtype::f32, {}, false}},
+      {is_int8, Family::int8, {Dtype::i8, Dtype::i8, {}, false}},
+      {by_row && p.x_dtype == Dtype::bf16 && can_be_own(p.w_dtype),
+       Family::weight_only,
+       {Dtype::bf16, own_fp8, {}, false}},
+      {by_row && own && preshuffled && !vast, Family::preshuffled, {own_fp8, own_fp8, {}, true}},
+      {by_row && own && !p.grouped, Family::rowwise, fp8},
+      {by_row && own, Family::rowwise_grouped, fp8},
+      {by_row && !p.grouped, Family::bf16, bf16},
+      {by_row, Family::bf16_grouped, bf16},
+  };
+  for (const auto& [suits, family, form] : ways) {
+    if (const Instance* instance = suits ? best_of(instances, family, p, choice) : nullptr) {
+      return {*instance, form};
     }
-    return in(Family::blockwise, {own_fp8, own_fp8, gpu::kGroupwiseBlocks, false});
   }
-  if (p.x_dtype == Dtype::i8) return in(Family::int8, {Dtype::i8, Dtype::i8, {}, false});
-  if (p.x_dtype == Dtype::bf16 && can_be_own(p.w_dtype)) {
-    return in(Family::weight_only, {Dtype::bf16, own_fp8, {}, false});
-  }
-  if (!own) {
-    return in(p.grouped ? Family::bf16_grouped : Family::bf16,
-              {Dtype::bf16, Dtype::bf16, {}, false});
-  }
-  if (p.w_layout == WeightLayout::preshuffled && p.w_dtype == own_fp8 && !vast) {
-    if (const Instance* instance = best_of(instances, Family::preshuffled, p, choice)) {
-      return {*instance, {own_fp8, own_fp8, {}, true}};
-    }
-  }
-  return in(p.grouped ? Family::rowwise_grouped : Family::rowwise, {own_fp8, own_fp8, {}, false});
+  throw std::logic_error("the tile table has no row for this problem");
 }
 
 }  // namespace genai_ops::ck_ops

@@ -12,6 +12,12 @@ function(run_tool result script)
   set(${result} "${output}" PARENT_SCOPE)
 endfunction()
 
+# Writes `header` from this folder's probes, each compiled by the command that follows.
+function(probe library header)
+  string(JSON tree GET "${${library}_RECORD}" headers_sha256)
+  run_tool(_ probe ${CMAKE_CURRENT_SOURCE_DIR}/probes ${header} ${tree} ${ARGN})
+endfunction()
+
 file(GLOB read_while_configuring CONFIGURE_DEPENDS
-  tools/*.py third_party/pins.toml *_ops/*/*.toml)
+  tools/*.py third_party/pins.toml *_ops/*/*.toml *_ops/probes/*)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${read_while_configuring})

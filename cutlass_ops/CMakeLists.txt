@@ -13,9 +13,14 @@ if(sm_80 IN_LIST codes)
   list(APPEND codes compute_80)
 endif()
 
+set(includes -isystem ${CUTLASS_PATH}/include -I${CMAKE_CURRENT_BINARY_DIR}/include)
+probe(CUTLASS ${CMAKE_CURRENT_BINARY_DIR}/include/cutlass_features.h ${NVCC} -std=c++20 -w
+  --expt-relaxed-constexpr -ccbin ${CMAKE_CXX_COMPILER} ${includes} -arch=sm_90a -ptx -o /dev/null)
+set(CUTLASS_INCLUDES ${includes} PARENT_SCOPE)
+
 run_tool(instances generate cutlass ${tiles} ${PROJECT_BINARY_DIR}/generated/cutlass)
 list(POP_BACK instances table)
-cuda_objects(hopper cuda SOURCES ${instances} CODES sm_90a FLAGS -isystem ${CUTLASS_PATH}/include)
+cuda_objects(hopper cuda SOURCES ${instances} CODES sm_90a FLAGS ${includes})
 gpu_ops_sources(kernels host wave32)
 cuda_objects(own cuda SOURCES ${kernels} cutlass_ops/table.cu cutlass_ops/device.cu CODES ${codes}
   FLAGS --fmad=false)

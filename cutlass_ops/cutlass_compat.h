@@ -11,7 +11,14 @@
 #include "cutlass/gemm/device/gemm_universal_adapter.h"
 // clang-format on
 
+#include "cutlass_features.h"  // The build writes it: a macro for each file in probes/.
 #include "cutlass_ops/instance.h"
+
+#if GENAI_HAS_BLOCK_SCALED_ACCUM_SCHEDULES
+#define GENAI_BLOCKWISE(Schedule) gemm::Schedule##FP8BlockScaledAccum
+#else
+#define GENAI_BLOCKWISE(Schedule) gemm::Schedule##FP8Blockwise
+#endif
 
 namespace genai_ops::cutlass_ops::compat {
 
@@ -37,10 +44,10 @@ using MainloopSchedule = cute::tuple_element_t<
                     gemm::KernelTmaWarpSpecializedPingpongFP8FastAccum,
                     gemm::KernelPtrArrayTmaWarpSpecializedCooperativeFP8FastAccum,
                     gemm::KernelPtrArrayTmaWarpSpecializedPingpongFP8FastAccum,
-                    gemm::KernelTmaWarpSpecializedCooperativeFP8Blockwise,
-                    gemm::KernelTmaWarpSpecializedPingpongFP8Blockwise,
-                    gemm::KernelPtrArrayTmaWarpSpecializedCooperativeFP8Blockwise,
-                    gemm::KernelPtrArrayTmaWarpSpecializedPingpongFP8Blockwise>>;
+                    GENAI_BLOCKWISE(KernelTmaWarpSpecializedCooperative),
+                    GENAI_BLOCKWISE(KernelTmaWarpSpecializedPingpong),
+                    GENAI_BLOCKWISE(KernelPtrArrayTmaWarpSpecializedCooperative),
+                    GENAI_BLOCKWISE(KernelPtrArrayTmaWarpSpecializedPingpong)>>;
 
 template <bool kGrouped, bool kPingpong>
 using EpilogueSchedule =

@@ -1,7 +1,5 @@
 #include "cutlass_ops/select.h"
 
-#include <stdexcept>
-
 #include "gpu_ops/gemm/rows.h"
 
 namespace genai_ops::cutlass_ops {
@@ -46,7 +44,7 @@ Selection select(std::span<const Instance> instances, const gpu::Outline& p, con
   const Instance* const instance = gpu::best_row(instances, p, choice, [&](const Instance& row) {
     return row.family == family && (p.fast_accum || !row.tile.fast_accum);
   });
-  if (!instance) throw std::logic_error("the tile table has no row for this problem");
+  if (!instance) return {nullptr, {}, decodes ? nullptr : "the pin excludes the fast ones for it"};
   if (!std::strcmp(instance->name, choice)) return {instance, form, nullptr};
   // Results that TMA cannot store would cost two more launches.
   const bool fits = instance->tile.m <= kDecodingRows && p.widest_store == 8;

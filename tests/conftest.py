@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 import genai_ops
 from genai_ops import _core
 from genai_ops._backends import LIBRARIES, Library
-from genai_ops._libraries import SimulatedLibrary
+from genai_ops._libraries import FOLDER, GPU_FOLDER, SimulatedLibrary
 from simulated import (
     BUILD,
     HOPPER,
@@ -23,6 +23,7 @@ from simulated import (
     WRITTEN_FOR_E4M3FN,
 )
 from support import E4M3, ROOT, VARIANTS
+from tools.tables import ck_tiles
 
 os.environ["GENAI_OPS_TUNING_CACHE"] = str(ROOT / "build/no-tuning-cache")  # Not the user's.
 
@@ -48,9 +49,10 @@ def pytest_configure(config):
     if not chosen or any(name.startswith("cpu-") for name in chosen):
         add_instruction_sets(sanitized)
     for name in () if sanitized else (WAVE32, HOPPER):
-        path = BUILD / f"tests/native/lib{name.replace('-', '_')}.so"
-        LIBRARIES[name] = SimulatedLibrary(path, "cpu")
-    for name in config.getoption("need") + chosen:
+        folder = BUILD / "tests/native" if GPU_FOLDER == FOLDER else GPU_FOLDER
+        LIBRARIES[name] = SimulatedLibrary(folder / f"lib{name.replace('-', '_')}.so", "cpu")
+    excluded = [name for name in SIMULATORS if not ck_tiles(name.removeprefix("ck-sim-"))]
+    for name in [name for name in config.getoption("need") if name not in excluded] + chosen:
         loaded = LIBRARIES[name].loaded if name in LIBRARIES else f"choose from {list(LIBRARIES)}"
         if isinstance(loaded, str):
             raise pytest.UsageError(f"the {name} back end is unavailable: {loaded}")
@@ -121,6 +123,21 @@ def simulator(request):
     """As `backend`, for each simulated CK back end. The test is skipped if none is built."""
     with genai_ops.use_backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def simulated_as():
+    """Switches to an architecture's simulator. Under --need, a missing one has failed the run."""
+    with ExitStack() as stack:
+
+        def switch(architecture):
+            name = {"sm_90a": HOPPER, "wave32": WAVE32}.get(architecture, f"ck-sim-{architecture}")
+            if isinstance(LIBRARIES[name].loaded, str):
+                pytest.skip(LIBRARIES[name].loaded)
+            stack.enter_context(genai_ops.use_backend(name))
+            return name
+
+        yield switch
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools.rows import TableError
+from tools.rows import ROOT, TableError
 from tools.tables import CkTile, LaunchShape, ck_tiles, launch_shapes
 
 LDS_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10}
@@ -29,10 +29,14 @@ class Usage:
     lds: int
 
 
-def read_usage(code_object: Path) -> Usage:
+def llvm(tool: str, *arguments: str | Path) -> str:
     rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm")) / "llvm/bin"
-    readelf = shutil.which("llvm-readelf", path=rocm) or "llvm-readelf-22"
-    notes = subprocess.check_output([readelf, "--notes", code_object], text=True)
+    program = shutil.which(f"llvm-{tool}", path=rocm) or f"llvm-{tool}-22"
+    return subprocess.check_output([program, *arguments], text=True)
+
+
+def read_usage(code_object: Path) -> Usage:
+    notes = llvm("readelf", "--notes", code_object)
     kernels = len(re.findall(r"\.symbol:", notes))
 
     def most(key: str) -> int:
@@ -53,8 +57,11 @@ def linked_usage(build: Path, architecture: str) -> list[Usage]:
     return [read_usage(path) for path in paths if path.read_bytes() in library]
 
 
-def problems(usages: list[Usage], architecture: str) -> Iterator[str]:
-    tables: list[CkTile | LaunchShape] = [*ck_tiles(architecture), *launch_shapes(architecture)]
+def problems(usages: list[Usage], architecture: str, root: Path = ROOT) -> Iterator[str]:
+    tables: list[CkTile | LaunchShape] = [
+        *ck_tiles(architecture, root),
+        *launch_shapes(architecture, root),
+    ]
     rows = {row.name: row for row in tables}
     for name in rows.keys() - {usage.unit for usage in usages if usage.kernels}:
         yield f"{name} is not in the library"

@@ -13,12 +13,12 @@ import signal
 import subprocess
 import sys
 import time
-import xml.etree.ElementTree as ElementTree
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tools import sources
+from tools import junit, sources
 from tools.rows import ROOT, read_toml
 
 _MODULES = ("torch", "nanobind", "pytest", "hypothesis", "rich", "mpmath")
@@ -129,14 +129,7 @@ class Check:
             self.backend,
             *paths,
         )
-        cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
-        failures = {
-            f"{case.get('classname')}.{case.get('name')}": (problem.text or "")[-2000:]
-            for case in cases
-            for problem in case
-            if problem.tag in ("failure", "error")
-        }
-        self.results["tests"] = {"count": len(cases), "failures": failures}
+        self.results["tests"] = asdict(junit.read(report))
         return passed
 
     def bench(self, cases: list[str]) -> bool:

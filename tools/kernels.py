@@ -8,6 +8,7 @@ from pathlib import Path
 
 from tools import amd_kernels, nvidia_kernels
 from tools.rows import ROOT
+from tools.tables import ck_tiles
 
 
 def _print(title: str, usages: Sequence[amd_kernels.Usage | nvidia_kernels.Usage]) -> None:
@@ -22,7 +23,7 @@ def main() -> None:
     build = parser.parse_args().build
     found: dict[str, list[str]] = {}
     for name in amd_kernels.LDS_BYTES:
-        if (build / f"ck_ops/libck_ops_{name}.so").exists():
+        if (build / f"ck_ops/libck_ops_{name}.so").exists() and ck_tiles(name):
             _print(name, amd := amd_kernels.linked_usage(build, name))
             found[name] = list(amd_kernels.problems(amd, name))
     if (build / nvidia_kernels.LIBRARY).exists():

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from tools.rows import ROOT
 from tools.sources import TOOLCHAINS
 from tools.tables import cutlass_tiles
 
@@ -30,7 +31,7 @@ class Usage:
     mma: int
 
 
-def _cuobjdump(option: str, path: Path) -> dict[str, str]:
+def cuobjdump(option: str, path: Path) -> dict[str, str]:
     """Its output for each architecture."""
     tools = TOOLCHAINS / "cuda-tools/nvidia/cu13/bin"
     environment = os.environ | {"PATH": f"{tools}:{os.environ['PATH']}"}
@@ -43,11 +44,11 @@ def _cuobjdump(option: str, path: Path) -> dict[str, str]:
 
 def linked_usage(build: Path) -> list[Usage]:
     """Of the units whose kernels the library really holds; the folder may have older ones too."""
-    linked = _cuobjdump("-res-usage", build / LIBRARY)
+    linked = cuobjdump("-res-usage", build / LIBRARY)
     usages = []
     for path in sorted((build / "units/cuda").glob("*.o")):
-        code = _cuobjdump("-sass", path)
-        for architecture, text in _cuobjdump("-res-usage", path).items():
+        code = cuobjdump("-sass", path)
+        for architecture, text in cuobjdump("-res-usage", path).items():
             kernels = re.findall(r"(Function \S+:)\s+REG:(\d+) STACK:(\d+)", text)
             if not kernels or any(name not in linked.get(architecture, "") for name, *_ in kernels):
                 continue
@@ -58,9 +59,9 @@ def linked_usage(build: Path) -> list[Usage]:
     return usages
 
 
-def problems(usages: list[Usage]) -> Iterator[str]:
+def problems(usages: list[Usage], root: Path = ROOT) -> Iterator[str]:
     hopper = {usage.unit: usage for usage in usages if usage.architecture == "sm_90a"}
-    for row in cutlass_tiles() if hopper else []:
+    for row in cutlass_tiles(root) if hopper else []:
         if not (usage := hopper.get(row.name)):
             yield f"{row.name} is not in the library"
             continue

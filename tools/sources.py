@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import importlib.metadata
 import json
+import subprocess
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ class Source:
     pin: str
     is_pinned: bool
     """Whether the headers are those that pins.toml records."""
+    excluded: dict[str, str]
 
 
 def pins(root: Path = ROOT) -> dict[str, Any]:
@@ -56,22 +58,42 @@ def unpacked(pin: dict[str, str], toolchains: Path = TOOLCHAINS) -> Path:
     return toolchains / pin["package"].replace("==", "-")
 
 
+def snapshot(library: str, headers_sha256: str, root: Path = ROOT) -> Path:
+    """Where a bump, or `make toolchains`, puts the headers of a pin that has no package."""
+    return root / TOOLCHAINS.name / f"{library}-{headers_sha256[:16]}"
+
+
+def _is_at_the_pin(submodule: Path, pin: dict[str, Any]) -> bool:
+    if pin.get("patched") or not (submodule / ".git").exists():
+        return False
+    head = subprocess.run(["git", "-C", submodule, "rev-parse", "HEAD"], capture_output=True)
+    return head.stdout.decode().strip() == pin["revision"]
+
+
 def find(library: str, named: str = "", root: Path = ROOT) -> Source | None:
-    """The folder that the user named, else the submodule, else the pinned package."""
+    """The folder that the user named, else the submodule, else a copy of the pinned headers."""
     pin, landmark = pins(root)[library], LANDMARKS[library]
     if named and not (Path(named) / landmark).is_file():
         raise TableError(f"{named} is not a {library} tree: it has no {landmark}")
-    package = f"the package {pin['package']}"
-    for tree, origin in (
-        (Path(named).resolve() if named else None, f"the folder {named}"),
-        (root / "third_party" / library, "the submodule"),
-        (unpacked(pin, root / TOOLCHAINS.name), package),
-        (_installed(pin), package),
-    ):
+    submodule, copy = root / "third_party" / library, snapshot(library, pin["headers_sha256"], root)
+    trees: list[tuple[Path | None, str]] = [(Path(named).resolve(), f"the folder {named}")] * bool(
+        named
+    )
+    # A bump does not move a submodule that is checked out.
+    if not copy.exists() or _is_at_the_pin(submodule, pin):
+        trees += [
+            (submodule / inside, "the submodule") for inside in (pin.get("subdirectory", ""), "")
+        ]
+    trees.append((copy, f"the copy in {copy.relative_to(root)}"))
+    if "package" in pin:
+        packaged = unpacked(pin, root / TOOLCHAINS.name), _installed(pin)
+        trees += [(tree, f"the package {pin['package']}") for tree in packaged]
+    for tree, origin in trees:
         if tree and (tree / landmark).is_file():
             digest = hash_headers(tree)
+            is_pinned = digest == pin["headers_sha256"]
             return Source(
-                str(tree), origin, digest, pin["revision"], digest == pin["headers_sha256"]
+                str(tree), origin, digest, pin["revision"], is_pinned, pin.get("excluded", {})
             )
     return None
 

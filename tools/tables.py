@@ -1,6 +1,8 @@
 """The tables of tiles and launch shapes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tools.rows import (
@@ -13,6 +15,7 @@ from tools.rows import (
     require_counts,
     require_sizes,
 )
+from tools.sources import pins
 
 # The header in ck_ops/families/ that has each family's launcher, under the family's name.
 CK_FAMILIES = {
@@ -26,6 +29,8 @@ CK_FAMILIES = {
     "f32_grouped": "grouped",
     "blockwise": "blockwise",
 }
+# ck_ops/select.cpp falls back on these, so no pin may exclude their rows that take any problem.
+CK_LAST_RESORTS = ("bf16_grouped", "int8", "f32_grouped")
 CK_PIPELINES = ("interwave-v1", "intrawave-v1", "intrawave-v3")
 CUTLASS_FAMILIES = (
     "rowwise",
@@ -168,7 +173,26 @@ class LaunchShape:
         return self.stages * self.elements // (self.waves * self.wave * self.vector)
 
 
+def why_excluded(instance: str, excluded: Mapping[str, str]) -> str | None:
+    """`instance` is ARCHITECTURE/NAME, and `excluded` has a reason for each pattern."""
+    return next((why for pattern, why in excluded.items() if fnmatchcase(instance, pattern)), None)
+
+
 def ck_tiles(architecture: str, root: Path = ROOT) -> list[CkTile]:
+    """Those that the pinned CK builds."""
+    excluded = pins(root)["composable_kernel"].get("excluded", {})
+    rows = all_ck_tiles(architecture, root)
+    return [row for row in rows if not why_excluded(f"{architecture}/{row.name}", excluded)]
+
+
+def cutlass_tiles(root: Path = ROOT) -> list[CutlassTile]:
+    """Those that the pinned CUTLASS builds."""
+    excluded = pins(root)["cutlass"].get("excluded", {})
+    rows = all_cutlass_tiles(root)
+    return [row for row in rows if not why_excluded(f"sm_90a/{row.name}", excluded)]
+
+
+def all_ck_tiles(architecture: str, root: Path = ROOT) -> list[CkTile]:
     path = root / f"ck_ops/tiles/{architecture}.toml"
     tables = read_toml(path)
     tiles = {name: read_rows(path, name, rows, CkTile, name) for name, rows in tables.items()}
@@ -184,7 +208,7 @@ def ck_tiles(architecture: str, root: Path = ROOT) -> list[CkTile]:
     return [row for rows in tiles.values() for row in rows]
 
 
-def cutlass_tiles(root: Path = ROOT) -> list[CutlassTile]:
+def all_cutlass_tiles(root: Path = ROOT) -> list[CutlassTile]:
     path = root / "cutlass_ops/tiles/sm_90a.toml"
     tables = read_toml(path)
     tiles = {name: read_rows(path, name, rows, CutlassTile, name) for name, rows in tables.items()}

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from tools import sources
-from tools.rows import TableError
+from tools.fetch import GitError, fetch
+from tools.rows import ROOT, TableError
 from tools.sources import TOOLCHAINS
 
 
@@ -73,6 +74,26 @@ def unpack_headers(pin: dict[str, str]) -> None:
         (Path(scratch) / pin["path_in_package"]).rename(target)
 
 
+def provide_headers(library: str, root: Path = ROOT) -> None:
+    pin, source = sources.pins(root)[library], sources.find(library, root=root)
+    if source and source.is_pinned:
+        return
+    if "package" in pin:
+        unpack_headers(pin)
+        return
+    if pin.get("patched"):
+        print(f"The pinned {library} is no revision's. Name its folder in CK_DIR or CUTLASS_DIR.")
+        return
+    with tempfile.TemporaryDirectory(dir=root / TOOLCHAINS.name) as scratch:
+        clone = Path(scratch, "clone")
+        found = fetch(library, pin["url"], pin["revision"], clone, pin.get("subdirectory", ""))
+        tree = clone / found.subdirectory
+        if sources.hash_headers(tree) != pin["headers_sha256"]:
+            sys.exit(f"{pin['revision']} of {pin['url']} has other headers than pins.toml records")
+        shutil.rmtree(tree / ".git", ignore_errors=True)
+        tree.rename(sources.snapshot(library, pin["headers_sha256"], root))
+
+
 def install_runtime(packages: list[str]) -> None:
     prefix = TOOLCHAINS / "rocm"
     if is_installed(prefix, packages):
@@ -103,16 +124,14 @@ def for_ck(pins: dict[str, Any]) -> None:
         install_debian(pins["hip"]["debian"] + pins["simulator"]["debian"])
         install_runtime(pins["hip"]["conda_forge"])
         unpack_headers(pins["hip"])
-    if not sources.find("composable_kernel"):
-        unpack_headers(pins["composable_kernel"])
+    provide_headers("composable_kernel")
 
 
 def for_cutlass(pins: dict[str, Any]) -> None:
     if not has_nvcc():
         install_wheels("cuda", pins["cuda"]["compiler"])
     install_wheels("cuda-tools", pins["cuda"]["tools"])
-    if not sources.find("cutlass"):
-        unpack_headers(pins["cutlass"])
+    provide_headers("cutlass")
 
 
 def main() -> None:
@@ -131,5 +150,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (TableError, subprocess.CalledProcessError) as error:
+    except (TableError, GitError, subprocess.CalledProcessError) as error:
         sys.exit(str(error))

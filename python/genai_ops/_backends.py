@@ -14,6 +14,7 @@ from genai_ops._dtypes import FP8_DTYPES
 from genai_ops._libraries import (
     AMD_ARCHITECTURES,
     FOLDER,
+    GPU_FOLDER,
     AmdLibrary,
     GpuLibrary,
     Library,
@@ -23,10 +24,10 @@ from genai_ops._libraries import (
 
 LIBRARIES: dict[str, Library] = {
     "cpu": Library(FOLDER / "libcpu_ops.so", "cpu"),
-    "ck": AmdLibrary(FOLDER / "libck_ops_{}.so", "cuda"),
-    "cutlass": NvidiaLibrary(FOLDER / "libcutlass_ops.so", "cuda"),
+    "ck": AmdLibrary(GPU_FOLDER / "libck_ops_{}.so", "cuda"),
+    "cutlass": NvidiaLibrary(GPU_FOLDER / "libcutlass_ops.so", "cuda"),
 } | {
-    f"ck-sim-{name}": SimulatedLibrary(FOLDER / f"libck_sim_{name}.so", "cpu")
+    f"ck-sim-{name}": SimulatedLibrary(GPU_FOLDER / f"libck_sim_{name}.so", "cpu")
     for name in AMD_ARCHITECTURES
 }
 

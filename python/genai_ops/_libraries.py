@@ -20,17 +20,23 @@ from genai_ops._host import cpu_name
 from genai_ops.tuning import cache as tuning_cache
 
 FOLDER = Path(_core.__file__).parent
+# `genai-ops bump` tries another build's libraries this way.
+GPU_FOLDER = Path(os.environ.get("GENAI_OPS_GPU_LIBRARIES") or FOLDER)
 AMD_ARCHITECTURES = ("gfx942", "gfx950")
 
 
 @cache
 def build_record() -> dict[str, dict[str, Any]]:
     """For each GPU back end, what the build made it from, or under "missing" why it did not."""
-    return json.loads((FOLDER / "build.json").read_text())
+    return json.loads((GPU_FOLDER / "build.json").read_text())
 
 
-def _why_not_built(what: str, back_end: str = "ck") -> str:
-    reason = build_record()[back_end].get("missing", "the build left it out")
+def _why_not_built(what: str, back_end: str = "ck", architecture: str = "") -> str:
+    record = build_record()[back_end]
+    excluded = record.get("excluded", {}).get(f"{architecture}/*")
+    reason = record.get(
+        "missing", f"the pin excludes it ({excluded})" if excluded else "the build left it out"
+    )
     page = "amd" if back_end == "ck" else "nvidia"
     return f"{what} is not installed, since {reason}; see docs/{page}.md to build it"
 
@@ -116,7 +122,9 @@ class SimulatedLibrary(GpuLibrary):
 
     @cached_property
     def loaded(self) -> _core.Backend | str:
-        return _open(self.path) if self.path.exists() else _why_not_built("its library")
+        if self.path.exists():
+            return _open(self.path)
+        return _why_not_built("its library", "ck", self.path.stem.rpartition("_")[2])
 
     def tuning_scope(self, backend: _core.Backend, index: int) -> tuning_cache.Scope:
         raise RuntimeError("a simulator's times say nothing of a GPU's, so it has no tuning cache")
@@ -200,7 +208,7 @@ class AmdLibrary(DeviceLibrary):
         if architecture not in AMD_ARCHITECTURES:
             return f"the GPU is a {architecture}, and it has kernels only for {AMD_ARCHITECTURES}"
         if not path.exists():
-            return _why_not_built(f"its library for {architecture}")
+            return _why_not_built(f"its library for {architecture}", "ck", architecture)
         # Our library names no HIP runtime, and must find the one that owns torch's streams.
         maps = Path("/proc/self/maps").read_text(errors="surrogateescape")
         if runtime := re.search(r"/.*/libamdhip64[^/\s]*$", maps, re.M):

@@ -11,10 +11,11 @@ import pytest
 import genai_ops
 from genai_ops._backends import LIBRARIES
 from genai_ops._libraries import SimulatedLibrary
-from gpu.problems import check_instance
-from simulated import BUILD
+from gpu.problems import check_family, check_instance
+from simulated import BUILD, units_run
 from support import ROOT
-from tools.tables import ck_tiles
+from tools.generate import ck_sources
+from tools.tables import CK_FAMILIES, CK_LAST_RESORTS, ck_tiles
 
 LIBRARY = "ck_ops/libck_sim_gfx942.so"
 BARRIER = re.compile(r"^.*call void @llvm\.amdgcn\.s\.barrier\(\).*\n", re.M)
@@ -36,18 +37,41 @@ def run_again(target, replacements):
 
 
 @pytest.fixture
-def check_with(simulated_as, tmp_path, monkeypatch):
-    """Runs an instance's test with one object of the library replaced."""
+def relinked(simulated_as, tmp_path, monkeypatch):
+    """Switches to the library with one of its objects replaced."""
     simulated_as("gfx942")
 
-    def check(row, original, replacement):
+    def switch(original, replacement):
         library = tmp_path / f"lib{len(list(tmp_path.iterdir()))}.so"
         run_again(LIBRARY, {original: replacement, f"-o {LIBRARY}": f"-o {library}"})
         monkeypatch.setitem(LIBRARIES, "planted", SimulatedLibrary(library, "cpu"))
-        with genai_ops.use_backend("planted"):
+        return genai_ops.use_backend("planted")
+
+    return switch
+
+
+@pytest.fixture
+def check_with(relinked):
+    def check(row, original, replacement):
+        with relinked(original, replacement):
             check_instance(row, stored="contiguous")  # A guard page would end the whole run.
 
     return check
+
+
+def test_every_family_falls_back_when_its_instances_are_excluded(relinked, tmp_path):
+    kept = [
+        row for row in ck_tiles("gfx942") if row.family in CK_LAST_RESORTS and row.takes_any_problem
+    ]
+    (source := tmp_path / "instances.cpp").write_text(ck_sources(kept)["instances.cpp"])
+    original = "ck_ops/CMakeFiles/ck_host_gfx942.dir/__/generated/gfx942/instances.cpp.o"
+    run_again(
+        original, {original: tmp_path / "few.o", f"{BUILD}/generated/gfx942/instances.cpp": source}
+    )
+    with relinked(original, tmp_path / "few.o"):
+        for family in CK_FAMILIES:
+            check_family(family, 21, 128, 1024)
+            assert len(units_run("planted") - {"table", "copies"}) == 1
 
 
 @pytest.mark.parametrize(

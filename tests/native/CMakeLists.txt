@@ -11,7 +11,7 @@ if(CUTLASS_PATH)
   run_tool(generated generate walked sm_90a ${PROJECT_BINARY_DIR}/generated/walked)
   list(POP_BACK generated table)
   cuda_objects(walked walked SOURCES ${generated} CODES compute_90a FLAGS
-    -isystem ${CUTLASS_PATH}/include -DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL -Xcompiler=-fopenmp-simd)
+    ${CUTLASS_INCLUDES} -DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL -Xcompiler=-fopenmp-simd)
   add_simulator(sim_sm90 gfx1100 UNITS ${units} OBJECTS ${objects} ${walked} ${table} hopper.cpp
     ${PROJECT_SOURCE_DIR}/cutlass_ops/backend.cpp ${PROJECT_SOURCE_DIR}/cutlass_ops/select.cpp)
   add_dependencies(sim_sm90 sim_wave32)

@@ -1,6 +1,8 @@
 """Terminal output. Results go to stdout and progress to stderr; no text is read as markup."""
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
@@ -85,3 +87,18 @@ class Steps:
         task = self._bar.tasks[0]
         if self._bar.disable and task.completed % max((task.total or 0) // 20, 1) == 0:
             print(".", end="", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(stage: str) -> Iterator[Callable[[int, int], None]]:
+    """As Steps, for work that says how much is done of how much."""
+    with Steps(stage, 100) as steps:
+        shown = 0
+
+        def update(done: int, total: int) -> None:
+            nonlocal shown
+            while shown < 100 * done // total:
+                shown += 1
+                steps.advance()
+
+        yield update

@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,12 +79,32 @@ def load_into(backend: _core.Backend, scope: Scope) -> None:
     backend.tuned = {problem: choice for problem, choice in choices.items() if choice in known}
 
 
-def record(scope: Scope, problem: str, choice: str | None, known: list[str]) -> None:
-    """None stands for the default. Other processes may do this at the same time."""
-    from filelock import FileLock  # It takes a while to import, and only a tuner writes.
+def _write(devices: Devices) -> None:
+    write_atomically(path(), json.dumps({"version": VERSION, "devices": devices}, indent=1) + "\n")
+
+
+def _lock() -> AbstractContextManager[object]:
+    from filelock import FileLock  # It takes a while to import, and few processes write.
 
     path().parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path().resolve()}.lock", timeout=60):
+    return FileLock(f"{path().resolve()}.lock", timeout=60)
+
+
+def drop(pin: str) -> int:
+    """Removes one pin's entries, for every device, and counts them."""
+    if not path().exists():
+        return 0
+    with _lock():
+        devices = _read()
+        dropped = [pins.pop(pin) for pins in devices.values() if pin in pins]
+        if dropped:
+            _write(devices)
+    return sum(map(len, dropped))
+
+
+def record(scope: Scope, problem: str, choice: str | None, known: list[str]) -> None:
+    """None stands for the default. Other processes may do this at the same time."""
+    with _lock():
         try:
             devices = _read()
         except NewerCacheError:
@@ -97,6 +118,4 @@ def record(scope: Scope, problem: str, choice: str | None, known: list[str]) -> 
         pins = devices.setdefault(scope.device, {})
         choices = pins.get(scope.pin, {}) | {problem: choice or ""}
         pins[scope.pin] = {name: each for name, each in sorted(choices.items()) if each in known}
-        write_atomically(
-            path(), json.dumps({"version": VERSION, "devices": devices}, indent=1) + "\n"
-        )
+        _write(devices)

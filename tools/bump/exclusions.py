@@ -1,0 +1,38 @@
+"""Decides which instances the new pin excludes, from those that did not build."""
+
+from fnmatch import fnmatchcase
+
+from tools.bump.library import Tile, architectures_of
+from tools.tables import CK_LAST_RESORTS, CkTile
+
+
+def matching(pattern: str, instances: list[str]) -> list[str]:
+    return [instance for instance in instances if fnmatchcase(instance, pattern)]
+
+
+def still_needed(allowed: dict[str, str], tried: list[str], failed: list[str]) -> dict[str, str]:
+    """Of a pattern's instances, only those that failed stay excluded."""
+    needed: dict[str, str] = {}
+    for pattern, reason in allowed.items():
+        broken = matching(pattern, failed)
+        if broken:
+            is_whole = len(broken) == len(matching(pattern, tried))
+            needed |= dict.fromkeys([pattern] if is_whole else broken, reason)
+    return needed
+
+
+def lost_last_resorts(rows: dict[str, Tile], kept: list[str]) -> list[str]:
+    """Families that nothing could stand in for. An architecture may still be excluded whole."""
+    served = {
+        (name.partition("/")[0], row.family)
+        for name in kept
+        if isinstance(row := rows[name], CkTile) and row.takes_any_problem
+    }
+    return [
+        f"{architecture} would have no {family} instance that takes any problem, and no fallback"
+        for architecture in architectures_of(
+            [name for name in kept if isinstance(rows[name], CkTile)]
+        )
+        for family in CK_LAST_RESORTS
+        if (architecture, family) not in served
+    ]

@@ -1,0 +1,204 @@
+"""What a bump found, as JSON and as Markdown for a pull request."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+
+from tools.bump.headers import Change
+from tools.bump.machine_code import Figures
+from tools.bump.numerics import Difference
+from tools.junit import Outcome
+
+_MOST_ROWS = 40
+
+
+@dataclass
+class BuildError:
+    targets: list[str]
+    error: str
+    cause: str
+
+
+@dataclass
+class Report:
+    library: str
+    old: dict[str, str]
+    new: dict[str, str]
+    only: list[str]
+    problems: list[str] = field(default_factory=list)
+    """Why the bump fails."""
+    headers: list[Change] = field(default_factory=list)
+    probes: dict[str, dict[str, bool]] = field(default_factory=dict)
+    """By side, as `tests` and `machine_code` are."""
+    tried: int = 0
+    built: int = 0
+    errors: list[BuildError] = field(default_factory=list)
+    excluded: dict[str, str] = field(default_factory=dict)
+    readded: list[str] = field(default_factory=list)
+    backends: list[str] = field(default_factory=list)
+    tests: dict[str, Outcome] = field(default_factory=dict)
+    bits: list[Difference] = field(default_factory=list)
+    machine_code: dict[str, dict[str, Figures]] = field(default_factory=dict)
+    benchmark: str | None = None
+
+    def as_json(self) -> str:
+        head = {"format": "genai-ops bump", "version": 1, "passed": not self.problems}
+        return json.dumps(head | asdict(self), indent=1) + "\n"
+
+    def as_markdown(self) -> str:
+        parts = (_summary, _headers, _probes, _build, _numerics, _speed)
+        return "\n\n".join(block for part in parts for block in part(self) if block) + "\n"
+
+
+def code(text: object) -> str:
+    """Whatever a tree, a compiler or a user says stays text, in a table's cell too."""
+    plain = " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
+    return "`" + re.sub(r"\\*\|", "¦", plain).replace("`", "'") + "`" if plain else ""
+
+
+def _shortened(lines: Sequence[str]) -> str:
+    more = f"\n\nThe JSON has {len(lines) - _MOST_ROWS} more." * (len(lines) > _MOST_ROWS)
+    return "\n".join(lines[:_MOST_ROWS]) + more
+
+
+def _table(heads: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    lines = ["| " + " | ".join(map(str, row)) + " |" for row in rows]
+    return f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|\n{_shortened(lines)}" if lines else ""
+
+
+def _summary(report: Report) -> Iterator[str]:
+    yield f"# {report.library} bump: {'FAILED' if report.problems else 'passed'}"
+    yield _shortened([f"- {code(problem)}" for problem in report.problems])
+    if any(each.differing for each in report.bits):
+        yield "**The outputs are not the old ones, bit for bit.** See Numerics."
+    if report.only:
+        yield f"This is a reduced check, of {', '.join(map(code, report.only))} alone."
+    keys = dict.fromkeys([*report.old, *report.new])
+    yield _table(
+        ("", "old", "new"),
+        ((key, *(code(side.get(key, "")) for side in (report.old, report.new))) for key in keys),
+    )
+
+
+def _headers(report: Report) -> Iterator[str]:
+    yield "## Headers"
+    yield f"Of those that we include, directly or not, {len(report.headers)} differ."
+    largest = sorted(report.headers, key=lambda each: -each.lines_added - each.lines_removed)
+    yield _table(
+        ("header", "", "lines"),
+        ((code(c.header), c.kind, f"+{c.lines_added} -{c.lines_removed}") for c in largest),
+    )
+
+
+def _probes(report: Report) -> Iterator[str]:
+    if report.probes:
+        yield "## API"
+        yield _table(
+            ("probe", *report.probes),
+            (
+                (probe, *("yes" if side[probe] else "no" for side in report.probes.values()))
+                for probe in report.probes["old"]
+            ),
+        )
+
+
+def _build(report: Report) -> Iterator[str]:
+    if not report.tried:
+        return
+    yield "## Build"
+    yield f"{report.built} of {report.tried} instances compile."
+    yield _table(
+        ("what failed", "first error", "probable cause"),
+        (
+            (
+                code(each.targets[0])
+                + f" and {len(each.targets) - 1} more" * (len(each.targets) > 1),
+                code(each.error),
+                code(each.cause),
+            )
+            for each in report.errors
+        ),
+    )
+    yield _table(("excluded", "reason"), (map(code, pair) for pair in report.excluded.items()))
+    yield _table(("excluded before, and builds again",), ([code(name)] for name in report.readded))
+
+
+def _numerics(report: Report) -> Iterator[str]:
+    if not report.tests:
+        return
+    yield "## Numerics"
+    suite = "Each instance's test" + " and the contract suite" * (not report.only)
+    yield f"{suite} ran on {', '.join(map(code, report.backends))}."
+    if "sim-sm90" in report.backends:
+        yield "That back end checks CUTLASS's arguments. **It does not run CUTLASS's kernels.**"
+    yield _table(
+        ("pin", "tests", "failed"),
+        ((side, each.count, len(each.failures)) for side, each in report.tests.items()),
+    )
+    yield _table(
+        ("pin", "test", "message"),
+        (
+            (side, code(name), code(text[:160]))
+            for side, each in report.tests.items()
+            for name, text in each.failures.items()
+        ),
+    )
+    outputs, differing = (
+        sum(getattr(each, key) for each in report.bits) for key in ("outputs", "differing")
+    )
+    if outputs:
+        yield (
+            f"On random operands, {differing:,} of {outputs:,} outputs ({differing / outputs:.2%}) "
+            f"differ between the pins, over {len(report.bits)} instances."
+        )
+    if any(each.looks_like_rounding for each in report.bits):
+        yield "**Many differ by exactly one step of bf16: the rounding mode has probably changed.**"
+    yield _table(
+        ("instance", "differ", "most steps apart", "now nearer to zero"),
+        (
+            (
+                code(d.instance),
+                f"{d.differing / d.outputs:.2%}",
+                d.largest_steps,
+                f"{d.nearer_to_zero / d.differing:.0%}",
+            )
+            for d in report.bits
+            if d.differing
+        ),
+    )
+
+
+def _speed(report: Report) -> Iterator[str]:
+    if not report.machine_code:
+        return
+    old, new = report.machine_code["old"], report.machine_code["new"]
+    shared = [name for name in new if name in old]
+    changed = [name for name in shared if old[name] != new[name]]
+    yield "## Speed"
+    yield (
+        "This is a static check of the machine code, and no timing. It compares registers, spills, "
+        + "LDS, occupancy, " * (report.library == "CK")
+        + f"and the main loop's instructions. {len(changed)} of {len(shared)} instances differ."
+    )
+    yield _table(
+        ("instance", "changes"),
+        (
+            (
+                code(name),
+                "; ".join(
+                    f"{key} {old[name][key]} → {value}"
+                    for key, value in new[name].items()
+                    if value != old[name][key]
+                ),
+            )
+            for name in changed
+        ),
+    )
+    if report.benchmark is None:
+        yield "There is no GPU here, so no benchmark ran."
+    else:
+        yield "The paired benchmark:"
+        yield "\n".join(
+            f"    {line.rstrip()}" for line in report.benchmark.splitlines() if line.strip()
+        )
