@@ -7,6 +7,7 @@ from genai_ops.nn import Fp8Linear
 from support import BF16, integers, powers_of_two
 
 OPS = [op for op in SCHEMAS if not op.startswith("_")]
+PUBLIC_OPS = [op for op in OPS if not op.startswith("_")]
 
 
 def _fp8(x_shape, w_shape, x_scale_shape=None, w_scale_shape=None):
@@ -106,6 +107,23 @@ def _layer():
     }
 
 
+def _layer_on_codes():
+    layer = _layer()
+    return {
+        "XQ": integers(6, 70),
+        "weight": layer["weight"],
+        "x_scale": torch.rand(6, 2),
+        "weight_scale": torch.rand(3, 2),
+        "bias": layer["bias"],
+        "out_features": 5,
+        "in_features": 70,
+        "block_n": 2,
+        "block_k": 64,
+        "out_dtype": torch.float32,
+        "halved": False,
+    }
+
+
 def _bucketizers():
     lengths = torch.tensor([3, 2])
     common = {
@@ -148,7 +166,9 @@ def _lookup():
 
 def sample(op):
     if op.startswith("_"):
-        return {"_packed_linear": _layer, "_tbe_lookup": _lookup}[op]()
+        return {"_packed_linear": _layer, "_packed_gemm": _layer_on_codes, "_tbe_lookup": _lookup}[
+            op
+        ]()
     return (_gemms() | _grouped_gemms() | _quantizers() | _bucketizers())[op]
 
 

@@ -154,12 +154,30 @@ def laid_out(tensor, layout):
     return view.copy_(tensor)
 
 
-def run_python(code, **environment):
-    """Runs code in a new process, and returns what it printed."""
-    command = [sys.executable, "-c", code]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+def run_script(*arguments, **environment):
+    """Runs a new Python that can import the tests' helpers, and returns what it printed."""
+    paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def run_python(code, **environment):
+    return run_script("-c", code, **environment)
+
+
+def on_two_ranks(*arguments):
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1")
+    return run_script(
+        *torchrun,
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        *arguments,
+        GLOO_SOCKET_IFNAME="lo",
+    )
 
 
 def table_rows(output):

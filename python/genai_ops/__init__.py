@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from genai_ops import nn, reference, tbe
+from genai_ops import compat, nn, reference, tbe
 from genai_ops._backends import (
     backends,
     counts_were_clamped,
@@ -17,6 +17,8 @@ from genai_ops.bucketize import (
     block_bucketize_sparse_features_inference,
     populate_bucketized_permute,
 )
+from genai_ops.checkpoints import load_model, save_model
+from genai_ops.compat.renames import keep_old_names as _keep_old_names
 from genai_ops.fnuz import to_fnuz
 from genai_ops.gemm import (
     bf16bf16bf16,
@@ -63,6 +65,7 @@ from genai_ops.quantize import (
 )
 
 __version__ = version("genai-ops")
+_keep_old_names(globals())
 
 __all__ = [
     "backends",
@@ -75,6 +78,7 @@ __all__ = [
     "block_bucketize_sparse_features",
     "block_bucketize_sparse_features_inference",
     "ck_preshuffle",
+    "compat",
     "counts_were_clamped",
     "debug_mode",
     "default_fp8",
@@ -99,6 +103,7 @@ __all__ = [
     "get_fp8_per_tensor_scale",
     "i8i8bf16",
     "i8i8bf16_dynamic",
+    "load_model",
     "nn",
     "populate_bucketized_permute",
     "quantize_fp8_block",
@@ -111,6 +116,7 @@ __all__ = [
     "quantize_fp8_tensor",
     "quantize_model",
     "reference",
+    "save_model",
     "silu_mul",
     "silu_mul_quant",
     "tbe",

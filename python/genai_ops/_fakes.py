@@ -46,6 +46,11 @@ def _packed_linear(
     return input.new_empty((*input.shape[:-1], out_features))
 
 
+def _packed_gemm(XQ: Tensor, *rest: Any) -> Tensor:
+    out_features, out_dtype = rest[4], rest[8]
+    return XQ.new_empty((*XQ.shape[:-1], out_features), dtype=out_dtype)
+
+
 def _rows(x: Tensor) -> int:
     return math.prod(x.shape[:-1])
 

@@ -95,6 +95,11 @@ SCHEMAS = {
         " int pooling_mode, int bounds_check_mode, ScalarType output_dtype, int fp8_exponent_bits,"
         " int fp8_exponent_bias) -> Tensor"
     ),
+    "_packed_gemm": (
+        "(Tensor XQ, Tensor weight, Tensor x_scale, Tensor weight_scale, Tensor? bias,"
+        " int out_features, int in_features, int block_n, int block_k, ScalarType out_dtype,"
+        " bool halved) -> Tensor"
+    ),
     "_packed_linear": (
         "(Tensor input, Tensor weight, Tensor weight_scale, Tensor? bias, int out_features,"
         " int in_features, str recipe, bool halved=False) -> Tensor"

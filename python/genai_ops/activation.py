@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
+from genai_ops._arrays import takes_arrays
 from genai_ops._registry import ops
 
 
+@takes_arrays
 def silu_mul(x0: Tensor, x1: Tensor, valid_token_count: Tensor | None = None) -> Tensor:
     """`silu(x0) * x1`, computed in fp32 and rounded once to the inputs' dtype.
 
@@ -13,6 +15,7 @@ def silu_mul(x0: Tensor, x1: Tensor, valid_token_count: Tensor | None = None) ->
     return ops.silu_mul.default(x0, x1, valid_token_count)
 
 
+@takes_arrays
 def silu_mul_quant(
     x0: Tensor, x1: Tensor, scale_ub: Tensor | None = None, valid_token_count: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

@@ -3,10 +3,12 @@
 from torch import Tensor
 
 from genai_ops import _core
+from genai_ops._arrays import takes_arrays
 from genai_ops._eager import are_unobserved
 from genai_ops._registry import ops
 
 
+@takes_arrays
 def block_bucketize_sparse_features(
     lengths: Tensor,
     indices: Tensor,
@@ -44,6 +46,7 @@ def block_bucketize_sparse_features(
     )
 
 
+@takes_arrays
 def block_bucketize_sparse_features_inference(
     lengths: Tensor,
     indices: Tensor,
@@ -79,6 +82,7 @@ def block_bucketize_sparse_features_inference(
     )
 
 
+@takes_arrays
 def populate_bucketized_permute(
     lengths: Tensor, bucketized_lengths: Tensor, bucket_mapping: Tensor
 ) -> Tensor:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from genai_ops._arrays import takes_arrays
+
 
 def halved(codes: Tensor) -> Tensor:
     """e4m3fnuz has no -0, and keeps its NaN in that place."""
@@ -18,6 +20,7 @@ def doubled(codes: Tensor) -> Tensor:
     return bits.masked_fill(bits == 0x80, 0x7F).view(torch.float8_e4m3fn)
 
 
+@takes_arrays
 def to_fnuz(codes: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """The same values as e4m3fnuz codes and their scales, from e4m3fn ones. Nothing is rounded."""
     for name, tensor, dtype in (

@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from genai_ops import _core
+from genai_ops._arrays import takes_arrays
 from genai_ops._core import SHUFFLE_DEPTH, SHUFFLE_SIDE
 from genai_ops._dtypes import FP8_DTYPES
 from genai_ops._eager import are_unobserved
 from genai_ops._registry import ops
 
 
+@takes_arrays
 def f8f8bf16_rowwise(
     XQ: Tensor,
     WQ: Tensor,
@@ -28,6 +30,7 @@ def f8f8bf16_rowwise(
     return ops.f8f8bf16_rowwise.default(XQ, WQ, x_scale, w_scale, bias, use_fast_accum)
 
 
+@takes_arrays
 def f8f8bf16_rowwise_out(
     XQ: Tensor,
     WQ: Tensor,
@@ -41,6 +44,7 @@ def f8f8bf16_rowwise_out(
     ops.f8f8bf16_rowwise_out.default(XQ, WQ, x_scale, w_scale, output, bias, use_fast_accum)
 
 
+@takes_arrays
 def f8f8f16_rowwise(
     XQ: Tensor,
     WQ: Tensor,
@@ -55,6 +59,7 @@ def f8f8f16_rowwise(
     return ops.f8f8f16_rowwise.default(XQ, WQ, x_scale, w_scale, bias, use_fast_accum)
 
 
+@takes_arrays
 def bf16f8bf16_rowwise(
     X: Tensor, WQ: Tensor, w_scale: Tensor, bias: Tensor | None = None
 ) -> Tensor:
@@ -64,6 +69,7 @@ def bf16f8bf16_rowwise(
     return ops.bf16f8bf16_rowwise.default(X, WQ, w_scale, bias)
 
 
+@takes_arrays
 def bf16bf16bf16(X: Tensor, W: Tensor, bias: Tensor | None = None) -> Tensor:
     """Y = X Wᵀ + bias, all in bf16.
 
@@ -74,6 +80,7 @@ def bf16bf16bf16(X: Tensor, W: Tensor, bias: Tensor | None = None) -> Tensor:
     return ops.bf16bf16bf16.default(X, W, bias)
 
 
+@takes_arrays
 def f8f8bf16_rowwise_preshuffle(
     XQ: Tensor,
     WQ: Tensor,
@@ -86,6 +93,7 @@ def f8f8bf16_rowwise_preshuffle(
     return ops.f8f8bf16_rowwise_preshuffle.default(XQ, WQ, x_scale, w_scale, bias, use_fast_accum)
 
 
+@takes_arrays
 def f8f8f16_rowwise_preshuffle(
     XQ: Tensor,
     WQ: Tensor,
@@ -98,6 +106,7 @@ def f8f8f16_rowwise_preshuffle(
     return ops.f8f8f16_rowwise_preshuffle.default(XQ, WQ, x_scale, w_scale, bias, use_fast_accum)
 
 
+@takes_arrays
 def f8f8bf16_blockwise(
     XQ: Tensor,
     WQ: Tensor,
@@ -117,6 +126,7 @@ def f8f8bf16_blockwise(
     return ops.f8f8bf16_blockwise.default(XQ, WQ, x_scale, w_scale, block_m, block_n, block_k)
 
 
+@takes_arrays
 def f8f8bf16_groupwise(XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor) -> Tensor:
     """DeepSeek's FP8 GEMM: XQ is scaled in blocks of 1 × 128, and WQ in blocks of 128 × 128.
 
@@ -128,6 +138,7 @@ def f8f8bf16_groupwise(XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor)
     return ops.f8f8bf16_groupwise.default(XQ, WQ, x_scale, w_scale)
 
 
+@takes_arrays
 def f8f8bf16_tensorwise(
     XQ: Tensor, WQ: Tensor, scale: float, use_fast_accum: bool = True
 ) -> Tensor:
@@ -135,21 +146,25 @@ def f8f8bf16_tensorwise(
     return ops.f8f8bf16_tensorwise.default(XQ, WQ, scale, use_fast_accum)
 
 
+@takes_arrays
 def f8f8bf16(XQ: Tensor, WQ: Tensor, scale: Tensor, use_fast_accum: bool = True) -> Tensor:
     """`f8f8bf16_tensorwise`, with the scale in an fp32 tensor of one value."""
     return ops.f8f8bf16.default(XQ, WQ, scale, use_fast_accum)
 
 
+@takes_arrays
 def i8i8bf16(XQ: Tensor, WQ: Tensor, scale: float, split_k: int = 1) -> Tensor:
     """Y = XQ WQᵀ · scale, in bf16, from int8 summed in int32. `split_k` changes no result."""
     return ops.i8i8bf16.default(XQ, WQ, scale, split_k)
 
 
+@takes_arrays
 def i8i8bf16_dynamic(XQ: Tensor, WQ: Tensor, scale: Tensor, split_k: int = 1) -> Tensor:
     """`i8i8bf16`, with the scale in an fp32 tensor of one value."""
     return ops.i8i8bf16_dynamic.default(XQ, WQ, scale, split_k)
 
 
+@takes_arrays
 def ck_preshuffle(src: Tensor, NXdl: int = 16) -> Tensor:
     """A copy of an FP8 weight [..., N, K], in the order that the `_preshuffle` ops read.
 

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from genai_ops._arrays import takes_arrays
 from genai_ops._registry import ops
 
 
+@takes_arrays
 def f8f8bf16_rowwise_batched(
     XQ: Tensor,
     WQ: Tensor,
@@ -28,6 +30,7 @@ def f8f8bf16_rowwise_batched(
     )
 
 
+@takes_arrays
 def f8f8bf16_rowwise_grouped(
     XQ: Sequence[Tensor], WQ: Sequence[Tensor], x_scale: Sequence[Tensor], w_scale: Sequence[Tensor]
 ) -> list[Tensor]:
@@ -35,6 +38,7 @@ def f8f8bf16_rowwise_grouped(
     return ops.f8f8bf16_rowwise_grouped.default(XQ, WQ, x_scale, w_scale)
 
 
+@takes_arrays
 def f8f8bf16_rowwise_grouped_cat(
     XQ: Sequence[Tensor], WQ: Sequence[Tensor], x_scale: Sequence[Tensor], w_scale: Sequence[Tensor]
 ) -> Tensor:
@@ -42,6 +46,7 @@ def f8f8bf16_rowwise_grouped_cat(
     return ops.f8f8bf16_rowwise_grouped_cat.default(XQ, WQ, x_scale, w_scale)
 
 
+@takes_arrays
 def f8f8bf16_rowwise_grouped_stacked(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, M_sizes: Tensor
 ) -> Tensor:
@@ -52,6 +57,7 @@ def f8f8bf16_rowwise_grouped_stacked(
     return ops.f8f8bf16_rowwise_grouped_stacked.default(XQ, WQ, x_scale, w_scale, M_sizes)
 
 
+@takes_arrays
 def f8f8bf16_rowwise_grouped_dynamic(
     XQ: Tensor,
     WQ: Tensor,
@@ -69,6 +75,7 @@ def f8f8bf16_rowwise_grouped_dynamic(
     )
 
 
+@takes_arrays
 def f8f8bf16_rowwise_grouped_mm(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, offsets: Tensor | None, output: Tensor
 ) -> Tensor:
@@ -85,6 +92,7 @@ def f8f8bf16_rowwise_grouped_mm(
     return ops.f8f8bf16_rowwise_grouped_mm.default(XQ, WQ, x_scale, w_scale, offsets, output)
 
 
+@takes_arrays
 def f8f8bf16_groupwise_grouped(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, M_sizes: Tensor
 ) -> Tensor:
@@ -96,16 +104,19 @@ def f8f8bf16_groupwise_grouped(
     return ops.f8f8bf16_groupwise_grouped.default(XQ, WQ, x_scale, w_scale, M_sizes)
 
 
+@takes_arrays
 def bf16bf16bf16_grouped(X: Sequence[Tensor], W: Sequence[Tensor]) -> list[Tensor]:
     """`bf16bf16bf16` on each group of the lists. Groups may differ in M, N and K."""
     return ops.bf16bf16bf16_grouped.default(X, W)
 
 
+@takes_arrays
 def bf16bf16bf16_grouped_cat(X: Sequence[Tensor], W: Sequence[Tensor]) -> Tensor:
     """`bf16bf16bf16_grouped` for groups with one N, joined into [ΣM, N]."""
     return ops.bf16bf16bf16_grouped_cat.default(X, W)
 
 
+@takes_arrays
 def bf16bf16bf16_grouped_stacked(
     X: Tensor, W: Tensor, M_sizes: Tensor, out: Tensor | None = None, num_sms: int | None = None
 ) -> Tensor:
@@ -117,6 +128,7 @@ def bf16bf16bf16_grouped_stacked(
     return ops.bf16bf16bf16_grouped_stacked.default(X, W, M_sizes, out, num_sms)
 
 
+@takes_arrays
 def bf16bf16bf16_grouped_dynamic(X: Tensor, W: Tensor, zero_start_index_M: Tensor) -> Tensor:
     """`f8f8bf16_rowwise_grouped_dynamic` in bf16. Rows of padding give zeros."""
     return ops.bf16bf16bf16_grouped_dynamic.default(X, W, zero_start_index_M)

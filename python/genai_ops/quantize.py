@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from genai_ops._arrays import takes_arrays
 from genai_ops._registry import ops
 
 
+@takes_arrays
 def quantize_fp8_row(
     a: Tensor,
     scale_ub: Tensor | None = None,
@@ -32,6 +34,7 @@ def quantize_fp8_row(
     )
 
 
+@takes_arrays
 def quantize_fp8_per_row(
     input: Tensor,
     bs: Tensor | None = None,
@@ -51,11 +54,13 @@ def quantize_fp8_per_row(
     return ops.quantize_fp8_per_row.default(input, bs, scale_ub, output_dtype, stochastic_rounding)
 
 
+@takes_arrays
 def dequantize_fp8_row(xq: Tensor, x_scale: Tensor) -> Tensor:
     """`xq * x_scale` in bf16, with one fp32 scale for each row."""
     return ops.dequantize_fp8_row.default(xq, x_scale)
 
 
+@takes_arrays
 def quantize_fp8_per_col(
     input: Tensor, bs: Tensor | None = None, scale_ub: Tensor | None = None
 ) -> list[Tensor]:
@@ -66,6 +71,7 @@ def quantize_fp8_per_col(
     return ops.quantize_fp8_per_col.default(input, bs, scale_ub)
 
 
+@takes_arrays
 def quantize_fp8_per_tensor(
     input: Tensor,
     bs: Tensor | None = None,
@@ -83,6 +89,7 @@ def quantize_fp8_per_tensor(
     return ops.quantize_fp8_per_tensor.default(input, bs, scale_ub, stochastic_rounding)
 
 
+@takes_arrays
 def quantize_fp8_tensor(
     input: Tensor,
     bs: Tensor | None = None,
@@ -94,6 +101,7 @@ def quantize_fp8_tensor(
     return ops.quantize_fp8_tensor.default(input, bs, scale_ub, stochastic_rounding, use_triton)
 
 
+@takes_arrays
 def get_fp8_per_tensor_scale(
     input: Tensor, bs: Tensor | None = None, scale_ub: Tensor | None = None
 ) -> Tensor:
@@ -101,6 +109,7 @@ def get_fp8_per_tensor_scale(
     return ops.get_fp8_per_tensor_scale.default(input, bs, scale_ub)
 
 
+@takes_arrays
 def quantize_fp8_per_tensor_fixed_scale(
     input: Tensor, scale: Tensor, bs: Tensor | None = None, stochatic_rounding: bool = False
 ) -> Tensor:
@@ -111,6 +120,7 @@ def quantize_fp8_per_tensor_fixed_scale(
     return ops.quantize_fp8_per_tensor_fixed_scale.default(input, scale, bs, stochatic_rounding)
 
 
+@takes_arrays
 def quantize_fp8_block(
     x: Tensor,
     block_m: int = 256,
@@ -130,6 +140,7 @@ def quantize_fp8_block(
     )
 
 
+@takes_arrays
 def quantize_fp8_group(
     x: Tensor,
     group_size: int = 128,
@@ -149,6 +160,7 @@ def quantize_fp8_group(
     )
 
 
+@takes_arrays
 def dequantize_fp8_block(
     xq: Tensor, x_scale: Tensor, block_m: int = 256, block_k: int = 256
 ) -> Tensor:

@@ -45,7 +45,7 @@ def bench(quickly, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("op", [op for op in CASES if op != "decoding"])
+@pytest.mark.parametrize("op", [op for op in CASES if op not in ("decoding", "load-memory")])
 def test_every_case_is_right_and_has_a_peer(bench, op, monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     (row,) = bench("--op", op, *SMALL, "--indices", "zipf").rows

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import genai_ops
-from support import ROOT
+from support import ROOT, on_two_ranks, run_python
 
 EXAMPLES = {
     f"{page.name}-{number}": code
@@ -15,9 +15,17 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_example(name):
-    assert "assert " in EXAMPLES[name]
-    exec(EXAMPLES[name], {})
+def test_example(name, tmp_path, monkeypatch):
+    code = EXAMPLES[name]
+    assert "assert " in code
+    monkeypatch.chdir(tmp_path)
+    if "torchrun" in code:
+        (tmp_path / "example.py").write_text(code)
+        on_two_ranks("example.py")
+    elif "compat.install" in code:  # It changes its process for good.
+        run_python(code)
+    else:
+        exec(code, {})
 
 
 @pytest.mark.parametrize("op", genai_ops.reference.__all__)

@@ -1,25 +1,16 @@
 """quantize_model swaps the right layers, or none."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from torch import nn
 
-from genai_ops import quantize_model
-from genai_ops.nn import RECIPES, Fp8Linear
-
-
-def tiny_llama():
-    config = transformers.LlamaConfig(
-        vocab_size=100,
-        hidden_size=64,
-        intermediate_size=96,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-    )
-    return transformers.LlamaForCausalLM(config).eval()
+from genai_ops import load_model, quantize_model
+from genai_ops.nn import RECIPES, Fp8Experts, Fp8Linear
+from models import MOE_FAMILIES, distance, logits, reference_experts, reference_linear, tiny
 
 
 def names_of(model, kind):
@@ -34,7 +25,7 @@ def assert_near(actual, expected):
 @pytest.mark.parametrize("recipe", RECIPES)
 @torch.no_grad()
 def test_a_language_model(recipe):
-    model, ids = tiny_llama(), torch.randint(100, (2, 12))
+    model, ids = tiny(), torch.randint(100, (2, 12))
     expected = model(ids).logits
     assert quantize_model(model, recipe) is model
     assert names_of(model, nn.Linear) == ["lm_head"]
@@ -47,12 +38,12 @@ def test_a_language_model(recipe):
     [((), 0), ("lm_head", 1), (["layers.1"], 7), (["q_proj", "mlp"], 8), (["*_attn"], 8)],
 )
 def test_skip(skip, left):
-    assert len(names_of(quantize_model(tiny_llama(), skip=skip), nn.Linear)) == left
+    assert len(names_of(quantize_model(tiny(), skip=skip), nn.Linear)) == left
 
 
 def test_warns_of_a_skip_that_matches_nothing_and_of_nothing_to_do():
     with pytest.warns(UserWarning, match="'proj' matches nothing"):
-        quantize_model(tiny_llama(), skip=["proj"])
+        quantize_model(tiny(), skip=["proj"])
     with pytest.warns(UserWarning, match="no nn.Linear layer to convert"):
         quantize_model(nn.Sequential(nn.ReLU()))
 
@@ -96,7 +87,7 @@ def test_a_bare_layer_is_refused():
 
 def test_skip_must_hold_names():
     with pytest.raises(TypeError, match="skip must hold names, not NoneType"):
-        quantize_model(tiny_llama(), skip=None)
+        quantize_model(tiny(), skip=None)
 
 
 @torch.no_grad()
@@ -112,12 +103,31 @@ def test_warns_when_most_weights_are_out_of_reach():
         quantize_model(nn.Sequential(nn.Conv1d(32, 32, 3), nn.Linear(4, 4)))
 
 
-@torch.no_grad()
-def test_save_pretrained_is_refused_and_its_advice_works(tmp_path):
-    model, ids = copy.deepcopy(quantize_model(tiny_llama())), torch.randint(100, (1, 6))
-    with pytest.raises(RuntimeError, match="would read this model's FP8 codes as weights"):
-        model.save_pretrained(tmp_path)
-    assert not list(tmp_path.iterdir())
-    restored = quantize_model(tiny_llama())
+def test_save_pretrained_keeps_the_scales(tmp_path):
+    model = copy.deepcopy(quantize_model(tiny()))
+    model.save_pretrained(tmp_path, max_shard_size="90KB", state_dict=None)
+    assert len(list(tmp_path.glob("*.safetensors"))) == 2
+    assert torch.equal(logits(load_model(tmp_path)), logits(model))
+    with pytest.raises(TypeError, match="an FP8 model does not take push_to_hub"):
+        model.save_pretrained(tmp_path, push_to_hub=True)
+    restored = quantize_model(tiny())
     restored.load_state_dict(model.state_dict())
-    assert torch.equal(restored(ids).logits, model(ids).logits)
+    assert torch.equal(logits(restored), logits(model))
+
+
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+@pytest.mark.parametrize("recipe", ["rowwise", "groupwise"])
+def test_a_mixture_of_experts_matches_its_reference(family, recipe):
+    floats = tiny(family)
+    before, model = logits(floats), quantize_model(copy.deepcopy(floats), recipe)
+    assert names_of(model, Fp8Experts)
+    for name in names_of(model, Fp8Experts):
+        floats.get_submodule(name).forward = partial(
+            reference_experts, recipe, floats.get_submodule(name)
+        )
+    for name in names_of(model, Fp8Linear):
+        floats.get_submodule(name).forward = partial(
+            reference_linear, recipe, floats.get_submodule(name).weight
+        )
+    # A sum that rounds the other way can move a later code, but FP8 itself moves far more.
+    assert distance(logits(model), logits(floats)) < distance(logits(floats), before) / 10

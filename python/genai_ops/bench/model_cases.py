@@ -1,13 +1,16 @@
-"""Cases that are more than one call's time: a decoded token, and a call's memory."""
+"""Cases that are more than one call's time: a decoded token, and peak memory."""
 
 import multiprocessing
 import sys
+import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+import genai_ops
 from genai_ops.bench import gemm_cases, language_model, machine
 from genai_ops.bench.case import Case, NotMeasured, Run, Work, relative_error
 from genai_ops.bench.devices import Device, device_for
@@ -47,29 +50,63 @@ def decoding(work: Work, device: Device) -> Case:
     )
 
 
-def _memory_growth(work: Work) -> int:
-    """How far the first call of a process raises its peak memory, the result included."""
-    torch.set_num_threads(work.threads)
-    case = gemm_cases.fp8_linear(work, device_for("cpu"))
+def _growth(run: Callable[[], object]) -> int:
     machine.reset_peak_memory()
     before = machine.peak_memory()
-    case.ours()
+    run()
     return max(machine.peak_memory() - before, 1)
 
 
-def memory_of_a_call(work: Work, device: Device) -> Case:
+def _in_a_new_process(device: Device, measure: Callable[[Any], int], argument: object) -> int:
     if sys.platform != "linux" or device.backend != "cpu":
         raise NotMeasured("peak memory is read from Linux's /proc, for the CPU")
-    case = gemm_cases.fp8_linear(work, device)
-    error = case.error(case.ours())
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        growth = pool.submit(_memory_growth, work).result()
-    peers = {"a bf16 weight": lambda: lambda: 2 * work.shape.n * work.shape.k}
-    return replace(
-        case,
-        ours=lambda: growth,
-        peers=peers,
-        error=lambda _: error,
+        return pool.submit(measure, argument).result()
+
+
+def _in_bytes(growth: int, yardstick: str, size: int, error: float, tolerance: float) -> Case:
+    return Case(
+        lambda: growth,
+        {yardstick: lambda: lambda: size},
+        lambda _: error,
+        0,
+        0,
+        tolerance=tolerance,
         unit="B",
-        unchecked=set(peers),
+        unchecked={yardstick},
     )
+
+
+def _growth_in_a_call(work: Work) -> int:
+    torch.set_num_threads(work.threads)
+    return _growth(gemm_cases.fp8_linear(work, device_for("cpu")).ours)
+
+
+def memory_of_a_call(work: Work, device: Device) -> Case:
+    """How far the first call of a process raises its peak memory, the result included."""
+    growth = _in_a_new_process(device, _growth_in_a_call, work)
+    case = gemm_cases.fp8_linear(work, device)
+    return _in_bytes(
+        growth,
+        "a bf16 weight",
+        2 * work.shape.n * work.shape.k,
+        case.error(case.ours()),
+        case.tolerance,
+    )
+
+
+def _growth_in_loading(folder: str) -> int:
+    from transformers import LlamaForCausalLM  # noqa: F401  # Its code is no part of the model.
+
+    return _growth(lambda: genai_ops.load_model(folder))
+
+
+def memory_of_loading(work: Work, device: Device) -> Case:
+    tokenizer, model = language_model.load(MODEL)
+    ids = language_model.sample_tokens(tokenizer, work.shape.k)
+    with tempfile.TemporaryDirectory() as folder:
+        genai_ops.save_model(genai_ops.quantize_model(model), folder)
+        growth = _in_a_new_process(device, _growth_in_loading, folder)
+        size = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
+        error = relative_error(genai_ops.load_model(folder)(ids).logits, model(ids).logits)
+    return _in_bytes(growth, "its checkpoint", size, error, 2**-8)

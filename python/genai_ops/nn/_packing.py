@@ -1,5 +1,6 @@
 """How a layer holds its weight for each kind of back end. What is saved is always plain."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,12 @@ def best_packing(device: torch.device, dtype: torch.dtype) -> Packing:
     if not isinstance(library_for(device), GpuLibrary):
         return Packing()
     return Packing(True, dtype == torch.float8_e4m3fn and own_fp8(device) == torch.float8_e4m3fnuz)
+
+
+def without_casting(fn: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """What `Module._apply`'s function does to a tensor, apart from changing its dtype."""
+    probe = fn(tensor.new_empty(0))  # This shows it without widening a weight to find out.
+    return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
 
 def pack(weight: Tensor, packing: Packing) -> Tensor:

@@ -12,20 +12,31 @@ from genai_ops import _core
 from genai_ops._dtypes import FLOAT_DTYPES, FP8_DTYPES
 from genai_ops._eager import are_unobserved
 from genai_ops._registry import ops
-from genai_ops.nn._packing import Packing, best_packing, pack, unpack
-from genai_ops.nn._recipes import check_recipe, quantize_weight, scale_shape
+from genai_ops.nn._packing import Packing, best_packing, pack, unpack, without_casting
+from genai_ops.nn._recipes import (
+    BLOCK,
+    INPUT_SCALES,
+    Fp8Weight,
+    check_recipe,
+    quantize_input,
+    quantize_weight,
+    scale_shape,
+)
 
 
 def check_convertible(caller: str, name: str, linear: nn.Module) -> None:
     if not isinstance(linear, nn.Linear):
         raise TypeError(f"{caller}: {name} must be a torch.nn.Linear, not {type(linear).__name__}")
-    weight = linear.weight.detach()
+    check_weight(caller, f"{name}.weight", linear.weight.detach())
+
+
+def check_weight(caller: str, name: str, weight: Tensor) -> None:
     if weight.dtype not in FLOAT_DTYPES:
         raise TypeError(
-            f"{caller}: {name}.weight has dtype {weight.dtype}, but must be one of {FLOAT_DTYPES}"
+            f"{caller}: {name} has dtype {weight.dtype}, but must be one of {FLOAT_DTYPES}"
         )
     if not weight.is_meta and weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
-        raise ValueError(f"{caller}: {name}.weight holds NaN or infinity, so it has no FP8 scale")
+        raise ValueError(f"{caller}: {name} holds NaN or infinity, so it has no FP8 scale")
 
 
 class Fp8Linear(nn.Module):
@@ -40,12 +51,16 @@ class Fp8Linear(nn.Module):
     The output has the input's dtype: bf16, fp16 or fp32.
 
     Make one with `from_float`, or construct one and load a state dict. That holds `weight`
-    (FP8 [N, K]), `weight_scale` (fp32, 2-D) and `bias`. `dtype` is the bias's.
+    (FP8 [N, K]), `weight_scale` (fp32, 2-D) and `bias`. `dtype` is the bias's. It may also hold
+    `input_scale`, a fixed scale for the input, or `input_scale_ub`, a cap on its magnitude.
     """
 
     packed_weight: Tensor
     weight_scale: Tensor
+    input_scale: Tensor | None
+    input_scale_ub: Tensor | None
     bias: nn.Parameter | None
+    block_size = BLOCK
 
     def __init__(
         self,
@@ -56,18 +71,28 @@ class Fp8Linear(nn.Module):
         dtype: torch.dtype | None = None,
         *,
         recipe: str = "rowwise",
+        block_size: tuple[int, int] = BLOCK,
     ) -> None:
         super().__init__()
         check_recipe("Fp8Linear", recipe)
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             if size < 0:
                 raise ValueError(f"Fp8Linear: {name} is {size}, but must not be negative")
+        if len(block_size) != 2 or min(block_size) < 1 or block_size[1] % _core.PACK_DEPTH:
+            raise ValueError(
+                f"Fp8Linear: block_size is {block_size}, but must be a block's N and K, "
+                f"with K a multiple of {_core.PACK_DEPTH}"
+            )
         self.in_features, self.out_features, self.recipe = in_features, out_features, recipe
+        self.block_size = (block_size[0], block_size[1])
         weight = torch.zeros(out_features, in_features, dtype=torch.float8_e4m3fn, device=device)
         self.register_buffer("packed_weight", None, persistent=False)
         self._hold(weight)
-        ones = weight.new_ones(scale_shape(recipe, out_features, in_features), dtype=torch.float32)
-        self.register_buffer("weight_scale", ones)
+        self.register_buffer(
+            "weight_scale", weight.new_ones(self._scale_shape, dtype=torch.float32)
+        )
+        for name in INPUT_SCALES:
+            self.register_buffer(name, None)
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
         self.register_parameter("bias", nn.Parameter(zeros, requires_grad=False) if bias else None)
 
@@ -75,13 +100,44 @@ class Fp8Linear(nn.Module):
     def from_float(cls, linear: nn.Linear, recipe: str = "rowwise") -> Fp8Linear:
         """Quantize a linear layer, which is left as it was."""
         check_convertible("Fp8Linear.from_float", "linear", linear)
-        out_features, in_features = linear.weight.shape
-        layer = cls(in_features, out_features, bias=False, device="meta", recipe=recipe)
-        weight, layer.weight_scale = quantize_weight(recipe, linear.weight.detach())
-        layer._hold(weight)
-        if linear.bias is not None:
-            layer.bias = nn.Parameter(linear.bias.detach().clone(), requires_grad=False)
-        return layer.train(linear.training)
+        bias = None if linear.bias is None else linear.bias.detach().clone()
+        return cls._holding(quantize_weight(recipe, linear.weight.detach()), bias).train(
+            linear.training
+        )
+
+    @classmethod
+    def _holding(cls, weight: Fp8Weight, bias: Tensor | None) -> Fp8Linear:
+        out_features, in_features = weight.codes.shape
+        layer = cls(
+            in_features,
+            out_features,
+            False,
+            "meta",
+            recipe=weight.recipe,
+            block_size=weight.block_size,
+        )
+        layer._hold(weight.codes)
+        layer.weight_scale, layer.input_scale, layer.input_scale_ub = (
+            weight.scale,
+            weight.input_scale,
+            weight.input_scale_ub,
+        )
+        layer.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
+        return layer
+
+    def _held(self) -> Fp8Weight:
+        return Fp8Weight(
+            self.weight,
+            self.weight_scale,
+            self.recipe,
+            self.block_size,
+            self.input_scale,
+            self.input_scale_ub,
+        )
+
+    @property
+    def _scale_shape(self) -> tuple[int, int]:
+        return scale_shape(self.recipe, self.out_features, self.in_features, self.block_size)
 
     @property
     def weight(self) -> Tensor:
@@ -103,7 +159,15 @@ class Fp8Linear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ takes about a microsecond for each tensor, which shows in decoding.
-        weight, scale = self._buffers["packed_weight"], self._buffers["weight_scale"]
+        buffers = self._buffers
+        if (
+            buffers["input_scale"] is not None
+            or buffers["input_scale_ub"] is not None
+            or self.block_size != BLOCK
+        ):
+            y = self._multiply(*self._quantize(self._rows_of(input)), self.bias, input.dtype)
+            return y.reshape(*input.shape[:-1], self.out_features)
+        weight, scale = buffers["packed_weight"], buffers["weight_scale"]
         direct = type(weight) is Tensor and are_unobserved(input)
         return (_core._packed_linear if direct else ops._packed_linear.default)(
             input,
@@ -114,6 +178,29 @@ class Fp8Linear(nn.Module):
             self.in_features,
             self.recipe,
             self._halved,
+        )
+
+    def _rows_of(self, input: Tensor) -> Tensor:
+        if input.dim() == 0 or input.shape[-1] != self.in_features:
+            raise ValueError(
+                f"Fp8Linear: input has shape {list(input.shape)}, "
+                f"but must be [..., {self.in_features}]"
+            )
+        return input.flatten(0, -2) if input.dim() > 1 else input[None]
+
+    def _quantize(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return quantize_input(
+            x, self.recipe, self.block_size[1], self.input_scale, self.input_scale_ub, self._halved
+        )
+
+    def _multiply(
+        self, xq: Tensor, x_scale: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        n, k = self.out_features, self.in_features
+        blocks = self.block_size if self.recipe == "groupwise" else (1, max(k, 1))
+        scale = self.weight_scale if self.recipe == "groupwise" else self.weight_scale.expand(n, 1)
+        return ops._packed_gemm.default(
+            xq, self.packed_weight, x_scale, scale, bias, n, k, *blocks, dtype, self._halved
         )
 
     def extra_repr(self) -> str:
@@ -129,11 +216,8 @@ class Fp8Linear(nn.Module):
         """
 
         def keeping_quantized_dtypes(tensor: Tensor) -> Tensor:
-            if tensor is not self.packed_weight and tensor is not self.weight_scale:
-                return fn(tensor)
-            # An empty stand-in shows what `fn` does, without widening the weight to find out.
-            probe = fn(tensor.new_empty(0))
-            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+            is_ours = any(tensor is buffer for buffer in self._buffers.values())
+            return without_casting(fn, tensor) if is_ours else fn(tensor)
 
         nn.Module._apply(self, keeping_quantized_dtypes, recurse)
         self.packed_weight = self.packed_weight.contiguous()  # Undoes channels_last.
@@ -147,7 +231,7 @@ class Fp8Linear(nn.Module):
         # The weight is a copy, so all are: a later load must not change half of a saved state.
         destination[prefix + "weight"] = self.weight
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for key in (prefix + "weight_scale", prefix + "bias"):
+        for key in (prefix + name for name in ("weight_scale", "bias", *INPUT_SCALES)):
             if key in destination and not keep_vars:
                 destination[key] = destination[key].clone()
 
@@ -173,6 +257,12 @@ class Fp8Linear(nn.Module):
         else:
             self._load_weight(weight, local_metadata.get("assign_to_params_buffers", False))
             rest[prefix + "weight_scale"] = rest[prefix + "weight_scale"].float()
+            for name in INPUT_SCALES if self.recipe != "weight-only" else ():
+                given = rest.get(prefix + name)
+                if isinstance(given, Tensor) and given.numel() == 1:
+                    given = rest[prefix + name] = given.float().reshape(1)
+                    if getattr(self, name) is None:
+                        setattr(self, name, given.to(self.packed_weight.device, copy=True))
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -201,7 +291,7 @@ class Fp8Linear(nn.Module):
         sizes = (self.out_features, self.in_features)
         for name, tensor, wanted in (
             ("weight", weight, sizes),
-            ("weight_scale", scale, scale_shape(self.recipe, *sizes)),
+            ("weight_scale", scale, self._scale_shape),
         ):
             if not isinstance(tensor, Tensor):
                 return f"{prefix}{name} is missing; weight and weight_scale load only together"
@@ -222,5 +312,6 @@ class Fp8Linear(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         codes, dtype = state.pop("plain_weight")
+        state["_buffers"] = dict.fromkeys(INPUT_SCALES) | state["_buffers"]
         nn.Module.__setstate__(self, state)
         self._hold(codes.view(dtype))

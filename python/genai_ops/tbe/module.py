@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from genai_ops import _core
+from genai_ops._arrays import takes_arrays
 from genai_ops._eager import are_unobserved
 from genai_ops._registry import ops
 from genai_ops.tbe import options, state
@@ -146,6 +147,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
             )
         return module
 
+    @takes_arrays
     def forward(
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from genai_ops._arrays import takes_arrays
 from genai_ops.tbe.enums import SparseType
 from genai_ops.tbe.layout import HEADER_BYTES, integer
 
@@ -66,6 +67,7 @@ def _as(dtype: torch.dtype, columns: Tensor) -> Tensor:
     return columns.clone(memory_format=torch.contiguous_format).view(dtype)
 
 
+@takes_arrays
 def FloatToFused8BitRowwiseQuantized(input: Tensor) -> Tensor:
     """[..., D] floats to [..., D + 8] bytes: the codes, then an fp32 scale and bias."""
 
@@ -102,6 +104,7 @@ def _packed_codes(rows: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     return packed, _bytes(header)
 
 
+@takes_arrays
 def FloatToFusedNBitRowwiseQuantizedSBHalf(input: Tensor, bit_rate: int) -> Tensor:
     """[..., D] floats to packed codes, low bits first, then an fp16 scale and bias."""
     op = "FloatToFusedNBitRowwiseQuantizedSBHalf"
@@ -116,6 +119,7 @@ def _values(packed: Tensor, bits: int, scale_bias: Tensor) -> Tensor:
     return (codes * scale + bias).float()  # As a fused multiply-add.
 
 
+@takes_arrays
 def Fused8BitRowwiseQuantizedToFloat(input: Tensor) -> Tensor:
     def convert(rows: Tensor) -> Tensor:
         return _values(rows[:, :-8], 8, _as(torch.float32, rows[:, -8:]))
@@ -123,6 +127,7 @@ def Fused8BitRowwiseQuantizedToFloat(input: Tensor) -> Tensor:
     return _by_rows("Fused8BitRowwiseQuantizedToFloat", input, (torch.uint8,), convert, 8)
 
 
+@takes_arrays
 def FusedNBitRowwiseQuantizedSBHalfToFloat(input: Tensor, bit_rate: int) -> Tensor:
     def convert(rows: Tensor) -> Tensor:
         return _values(rows[:, :-4], bit_rate, _as(torch.float16, rows[:, -4:]))
@@ -149,6 +154,7 @@ def _fp8_magnitudes(op: str, ebits: int, exponent_bias: int) -> Tensor:
     return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
+@takes_arrays
 def FloatToHFP8Quantized(input: Tensor, ebits: int, exponent_bias: int, max_pos: float) -> Tensor:
     """To the nearest code of TBE's FP8, ties to even. Magnitudes stop at `max_pos`."""
     op = "FloatToHFP8Quantized"
@@ -166,6 +172,7 @@ def FloatToHFP8Quantized(input: Tensor, ebits: int, exponent_bias: int, max_pos:
     return _by_rows(op, input, _FLOATS, lambda rows: convert(rows).to(torch.uint8))
 
 
+@takes_arrays
 def HFP8QuantizedToFloat(input: Tensor, ebits: int, exponent_bias: int) -> Tensor:
     op = "HFP8QuantizedToFloat"
     magnitudes = _fp8_magnitudes(op, ebits, exponent_bias).float()

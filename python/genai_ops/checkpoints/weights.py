@@ -1,0 +1,110 @@
+"""One layer's FP8 weight and its scales, from whichever shards hold them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from genai_ops.checkpoints.files import Tensors
+from genai_ops.checkpoints.schemes import Scheme
+from genai_ops.nn._recipes import Fp8Weight, scale_shape
+
+_E8M0_NAN = 255
+
+
+@dataclass
+class StoredWeight:
+    """Making one checks the names and shapes, and reads nothing."""
+
+    tensors: Tensors
+    layer: str
+    scheme: Scheme
+
+    def __post_init__(self) -> None:
+        entries, layer, scheme = self.tensors.entries, self.layer, self.scheme
+        self.codes = f"{layer}.weight"
+        names = [f"{self.codes}_scale_inv", f"{self.codes}_scale"]
+        self.scale = next((name for name in names if name in entries), "")
+        if not self.scale:
+            raise self.tensors.error(
+                self.codes, f"is FP8, but both {' and '.join(names)} are missing"
+            )
+        n, k = entries[self.codes].shape
+        down, along = scale_shape("groupwise", n, k, scheme.block)
+        shapes = {
+            "tensor": [(), (1,), (1, 1)],
+            "row": [(n, 1), (n,)],
+            "block": [(down, along), (down, 1, along, 1)],
+        }
+        shape = entries[self.scale].shape
+        self.by = next((by for by in scheme.weights if shape in shapes[by]), "")
+        if not self.by:
+            wanted = " or ".join(str(list(shapes[by][0])) for by in scheme.weights)
+            raise self.tensors.error(
+                self.scale, f"has shape {list(shape)}, but a weight of {[n, k]} needs {wanted}"
+            )
+        self.input_scale = f"{layer}.input_scale" if scheme.inputs == "fixed" else ""
+        if self.input_scale and self.input_scale not in entries:
+            raise self.tensors.error(
+                self.codes, f"takes static inputs, but {self.input_scale} is missing"
+            )
+        if self.input_scale and (shape := entries[self.input_scale].shape) not in shapes["tensor"]:
+            raise self.tensors.error(
+                self.input_scale, f"has shape {list(shape)}, but must be one value"
+            )
+        self.zero_points = [
+            name for of in ("weight", "input") if (name := f"{layer}.{of}_zero_point") in entries
+        ]
+
+    @property
+    def names(self) -> list[str]:
+        return [
+            name for name in (self.codes, self.scale, self.input_scale, *self.zero_points) if name
+        ]
+
+    def _values(self, name: str, may_be_zero: bool) -> Tensor:
+        stored = self.tensors.read(name)
+        if self.tensors.entries[name].dtype in ("F8_E8M0", "U8"):
+            exponents = stored.view(torch.uint8)
+            stored = (2.0 ** (exponents.double() - 127)).masked_fill(
+                exponents == _E8M0_NAN, torch.nan
+            )
+        elif not stored.is_floating_point():
+            raise self.tensors.error(name, f"has dtype {stored.dtype}, but must be a float or e8m0")
+        values = stored.float()
+        if not (is_good := values.isfinite() & (values >= 0 if may_be_zero else values > 0)).all():
+            raise self.tensors.error(name, f"holds {values[~is_good][0].item()}, which is no scale")
+        return values
+
+    def read(self) -> Fp8Weight:
+        for name in self.zero_points:
+            if self.tensors.read(name).float().any():
+                raise self.tensors.error(name, "is not zero, and only symmetric FP8 is supported")
+        codes, scale, scheme = (
+            self.tensors.read(self.codes),
+            self._values(self.scale, True),
+            self.scheme,
+        )
+        if self.by == "block":
+            recipe = "groupwise"
+        elif scheme.inputs is None:
+            recipe = "weight-only"
+        else:
+            recipe = "tensorwise" if self.by == "tensor" and scheme.inputs != "row" else "rowwise"
+        shape = scale_shape(recipe, *codes.shape, scheme.block)  # type: ignore[call-arg]
+        scale = (
+            scale.reshape(shape)
+            if self.by == "block"
+            else scale.reshape(-1, 1).expand(shape).contiguous()
+        )
+        fixed = self._values(self.input_scale, False).reshape(1) if self.input_scale else None
+        cap = None if scheme.cap is None else scale.new_tensor([scheme.cap])
+        return Fp8Weight(codes, scale, recipe, scheme.block, fixed, cap)
+
+
+def widened(weight: Fp8Weight, dtype: torch.dtype) -> Tensor:
+    (n, k), scale = weight.codes.shape, weight.scale
+    if weight.recipe == "groupwise":
+        scale = scale.repeat_interleave(weight.block_size[0], 0)[:n]
+        scale = scale.repeat_interleave(weight.block_size[1], 1)[:, :k]
+    return (weight.codes.float() * scale).to(dtype)

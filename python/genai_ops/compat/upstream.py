@@ -1,0 +1,131 @@
+"""Answers to the names of FBGEMM GenAI and MSLK."""
+
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+import warnings
+from functools import cache
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from genai_ops import activation, gemm, quantize
+from genai_ops._schemas import SCHEMAS
+from genai_ops.compat import quantizers
+
+_GUIDE = "docs/migration.md lists what it has"
+
+
+def _members(module: ModuleType, *names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names}
+
+
+_KINDS = ("row", "block", "group")
+_QUANTIZERS = _members(
+    quantize,
+    *(f"quantize_fp8_{kind}" for kind in _KINDS),
+    "dequantize_fp8_row",
+    "dequantize_fp8_block",
+)
+_QUANTIZERS |= _members(
+    quantizers,
+    *(f"triton_quantize_fp8_{kind}" for kind in (*_KINDS, "tensor")),
+    "quantize_fp8_tensor",
+)
+_ACTIVATIONS, _SHUFFLE = (
+    _members(activation, "silu_mul", "silu_mul_quant"),
+    _members(gemm, "ck_preshuffle"),
+)
+_MODULES = {
+    "fbgemm_gpu.experimental.gen_ai": {},
+    "fbgemm_gpu.experimental.gen_ai.quantize": _SHUFFLE,
+    "fbgemm_gpu.experimental.gen_ai.moe": _ACTIVATIONS,
+    "fbgemm_gpu.experimental.gen_ai.moe.activation": _ACTIVATIONS,
+    "fbgemm_gpu.experimental.gemm.triton_gemm.fp8_gemm": _QUANTIZERS,
+    "mslk.gemm": {},
+    "mslk.quantize.triton.fp8_quantize": _QUANTIZERS,
+    "mslk.quantize.shuffle": _SHUFFLE,
+    "mslk.moe": _ACTIVATIONS,
+    "mslk.moe.activation": _ACTIVATIONS,
+}
+
+
+class _StandIn(ModuleType):
+    def __init__(self, name: str, members: dict[str, Any]) -> None:
+        super().__init__(name, "genai_ops stands in for this module.")
+        # Python shows the file when `from ... import` fails, and drops the message below.
+        spec = ModuleSpec(
+            name, None, origin=f"genai_ops stands in for it; {_GUIDE}", is_package=True
+        )
+        spec.has_location = True
+        vars(self).update(members, __path__=[], __spec__=spec, __file__=spec.origin)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"genai_ops stands in for {self.__name__}, and has no {name}; {_GUIDE}"
+        )
+
+
+class _Lacking(importlib.abc.MetaPathFinder):
+    """It is asked last."""
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> None:
+        if isinstance(sys.modules.get(name.rpartition(".")[0]), _StandIn):
+            raise ModuleNotFoundError(f"genai_ops has no stand-in for {name}; {_GUIDE}", name=name)
+
+
+class _Namespace(torch._ops._OpNamespace):
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            raise AttributeError(
+                f"there is no torch.ops.{self.name}.{name}: genai_ops lacks that op; {_GUIDE}"
+            ) from None
+
+
+def _provide(name: str) -> ModuleType:
+    """A package above ours stays the real one, if that imports."""
+    parent_name, _, child = name.rpartition(".")
+    parent = _provide(parent_name) if parent_name else None
+    if sys.modules.get(name) is None:
+        try:
+            if not isinstance(parent, _StandIn) and importlib.util.find_spec(name):
+                importlib.import_module(name)
+        except Exception as error:  # Such as an undefined symbol, under another torch than its own.
+            warnings.warn(
+                f"{name} does not import ({error}), so genai_ops stands in for it", stacklevel=1
+            )
+        if sys.modules.get(name) is None:
+            sys.modules[name] = _StandIn(name, {})
+    if parent:
+        setattr(parent, child, sys.modules[name])
+    return sys.modules[name]
+
+
+@cache
+def install() -> None:
+    """Make FBGEMM GenAI's and MSLK's imports and `torch.ops` names run our kernels.
+
+    Nothing is defined in their namespaces, since torch aborts on a second definition: each name
+    only points at ours. A real `fbgemm_gpu` or `mslk` keeps whatever we do not have.
+    """
+    for name in _MODULES:
+        if sys.modules.get(name) is not None:
+            raise RuntimeError(
+                f"compat.install: the real {name} is imported already; call install() before that"
+            )
+    sys.modules.update({name: _StandIn(name, members) for name, members in _MODULES.items()})
+    for name in _MODULES:  # A real package defines its ops now, before their names are taken.
+        _provide(name)
+    sys.meta_path.append(_Lacking())
+    ours = {op: getattr(torch.ops.genai_ops, op) for op in SCHEMAS if not op.startswith("_")}
+    triton = {f"quantize_fp8_{kind}": ours[f"quantize_fp8_{kind}"] for kind in _KINDS}
+    triton["quantize_fp8_tensor"] = torch.ops.genai_ops._mslk_quantize_fp8_tensor
+    for name, ops in (("fbgemm", ours), ("mslk", ours), ("triton", triton)):
+        namespace = getattr(torch.ops, name)
+        namespace.__class__ = _Namespace
+        vars(namespace).update(ops)

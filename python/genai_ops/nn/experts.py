@@ -1,0 +1,228 @@
+"""A mixture of experts with FP8 weights, on the grouped GEMMs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from genai_ops import fnuz
+from genai_ops.grouped import f8f8bf16_groupwise_grouped, f8f8bf16_rowwise_grouped_stacked
+from genai_ops.nn._packing import best_packing, without_casting
+from genai_ops.nn._recipes import (
+    BLOCK,
+    INPUT_SCALES,
+    Fp8Weight,
+    check_recipe,
+    quantize_input,
+    quantize_weight,
+)
+from genai_ops.nn.linear import check_weight
+from genai_ops.quantize import quantize_fp8_group
+
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_E4M3 = torch.float8_e4m3fn
+
+
+def is_fused_experts(module: nn.Module) -> bool:
+    """Whether it is transformers' usual kind: down(act(gate(x)) * up(x)), with no bias."""
+    usual = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
+    return (
+        dict(module.named_parameters()).keys() == {"gate_up_proj", "down_proj"}
+        and all(getattr(module, key, None) is value for key, value in usual.items())
+        and getattr(getattr(module, "_apply_gate", None), "__name__", "") == "_default_apply_gate"
+    )
+
+
+def float_projections(gate_up_proj: Tensor, down_proj: Tensor) -> tuple[Tensor, ...]:
+    """[experts, N, K] each, in the order of PROJECTIONS."""
+    return *gate_up_proj.detach().chunk(2, dim=1), down_proj.detach()
+
+
+def recipe_for_experts(recipe: str) -> str:
+    """The grouped GEMMs have only these two."""
+    return "groupwise" if recipe == "groupwise" else "rowwise"
+
+
+class Projection(nn.Module):
+    """One weight of every expert. Its scales are [experts, ...] of `Fp8Linear`'s."""
+
+    weight: Tensor
+    weight_scale: Tensor
+    input_scale: Tensor | None
+    input_scale_ub: Tensor | None
+
+    def __init__(self, count: int, weights: Iterable[Fp8Weight]) -> None:
+        super().__init__()
+        for index, each in enumerate(weights):  # One at a time, so there is no second copy.
+            is_groupwise, n = each.recipe == "groupwise", len(each.codes)
+            if (
+                each.codes.dtype != _E4M3
+                or each.block_size != BLOCK
+                or (is_groupwise and each.input_scale is not None)
+            ):
+                raise ValueError(
+                    f"experts must be {_E4M3}, and their blocks {BLOCK} with no input_scale"
+                )
+            parts = {
+                "weight": each.codes,
+                "weight_scale": each.scale if is_groupwise else each.scale.expand(n, 1),
+            }
+            parts |= {} if each.input_scale is None else {"input_scale": each.input_scale}
+            if index == 0:
+                self.recipe = recipe_for_experts(each.recipe)
+                for name in ("weight", "weight_scale", "input_scale"):
+                    self.register_buffer(
+                        name,
+                        parts[name].new_empty(count, *parts[name].shape) if name in parts else None,
+                    )
+                self.register_buffer("input_scale_ub", each.input_scale_ub)
+            if recipe_for_experts(each.recipe) != self.recipe or ("input_scale" in parts) != (
+                self.input_scale is not None
+            ):
+                raise ValueError(f"expert {index} has another scheme than expert 0")
+            for name, part in parts.items():
+                getattr(self, name)[index] = part
+        self._fit_the_device()
+
+    @property
+    def _halved(self) -> bool:
+        return self.weight.dtype != _E4M3
+
+    def _fit_the_device(self) -> None:
+        wanted = best_packing(self.weight.device, _E4M3).halved
+        if wanted != self._halved:
+            self.weight = (fnuz.halved if wanted else fnuz.doubled)(self.weight)
+            self.weight_scale = self.weight_scale * (2 if wanted else 0.5)
+
+    def _plain(self, index: int | slice = slice(None)) -> tuple[Tensor, Tensor]:
+        codes, scale = self.weight[index], self.weight_scale[index]
+        return (fnuz.doubled(codes), scale / 2) if self._halved else (codes, scale)
+
+    def of_expert(self, index: int) -> Fp8Weight:
+        fixed = None if self.input_scale is None else self.input_scale[index]
+        return Fp8Weight(*self._plain(index), self.recipe, BLOCK, fixed, self.input_scale_ub)
+
+    def quantize(self, x: Tensor, experts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        if self.recipe == "groupwise":
+            return quantize_fp8_group(x, scale_ub=self.input_scale_ub, m_sizes=sizes)
+        fixed = (
+            None
+            if self.input_scale is None
+            else self.input_scale[experts.clamp(max=len(sizes) - 1)]
+        )
+        return quantize_input(x, self.recipe, 1, fixed, self.input_scale_ub, self._halved)
+
+    def forward(self, xq: Tensor, x_scale: Tensor, sizes: Tensor) -> Tensor:
+        if self.recipe == "groupwise":
+            return f8f8bf16_groupwise_grouped(xq, self.weight, x_scale, self.weight_scale.mT, sizes)
+        return f8f8bf16_rowwise_grouped_stacked(xq, self.weight, x_scale, self.weight_scale, sizes)
+
+    def extra_repr(self) -> str:
+        return f"{list(self.weight.shape)}, recipe={self.recipe!r}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Projection:
+        nn.Module._apply(self, lambda tensor: without_casting(fn, tensor), recurse)
+        self._fit_the_device()
+        return self
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "weight"], destination[prefix + "weight_scale"] = self._plain()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        keys = prefix + "weight", prefix + "weight_scale"
+        codes, scale = map(state_dict.get, keys)
+        if codes is not None or scale is not None:
+            if not (
+                isinstance(codes, Tensor) and isinstance(scale, Tensor) and codes.dtype == _E4M3
+            ):
+                rest[-1].append(f"{keys[0]} must be {_E4M3}, and loads only with {keys[1]}")
+                return
+            if self._halved:
+                state_dict = state_dict | dict(zip(keys, fnuz.to_fnuz(codes, scale), strict=True))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._fit_the_device()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Plain pickle cannot read FP8 tensors back.
+        codes, scale = self._plain()
+        buffers = self._buffers | {"weight": codes.view(torch.uint8), "weight_scale": scale}
+        return nn.Module.__getstate__(self) | {"_buffers": buffers}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+        self.weight = self.weight.view(_E4M3)
+        self._fit_the_device()
+
+
+class Fp8Experts(nn.Module):
+    """Stands in for the fused experts of a transformers model. Make one with `from_float`.
+
+    Each projection is one grouped GEMM, and nothing waits for the device.
+    """
+
+    gate_proj: Projection
+    up_proj: Projection
+    down_proj: Projection
+
+    def __init__(
+        self, projections: Iterable[Projection], act_fn: Callable[[Tensor], Tensor]
+    ) -> None:
+        super().__init__()
+        for name, projection in zip(PROJECTIONS, projections, strict=True):
+            self.add_module(name, projection)
+        self.act_fn, self.num_experts = act_fn, len(self.gate_proj.weight)
+
+    @classmethod
+    def from_float(cls, experts: Any, recipe: str = "rowwise") -> Fp8Experts:
+        """Any recipe but "groupwise" gives "rowwise"."""
+        check_recipe("Fp8Experts.from_float", recipe)
+        if not isinstance(experts, nn.Module) or not is_fused_experts(experts):
+            raise TypeError(
+                f"Fp8Experts.from_float: experts is a {type(experts).__name__}, but must be "
+                "transformers' gated experts, with no bias and not transposed"
+            )
+        source: Any = experts
+        projections = _quantized(recipe, source.gate_up_proj, source.down_proj)
+        return cls(projections, source.act_fn).train(source.training)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """The index `num_experts` stands for no expert."""
+        experts, order = top_k_index.flatten().sort(stable=True)
+        sizes = experts.new_zeros(self.num_experts + 1).scatter_add_(
+            0, experts, torch.ones_like(experts)
+        )[:-1]
+        x = hidden_states[order // top_k_index.shape[-1]]
+        for_gate = self.gate_proj.quantize(x, experts, sizes)
+        is_alike = self.up_proj.recipe == self.gate_proj.recipe and all(
+            getattr(self.up_proj, name) is getattr(self.gate_proj, name) for name in INPUT_SCALES
+        )
+        for_up = for_gate if is_alike else self.up_proj.quantize(x, experts, sizes)
+        inner = self.act_fn(self.gate_proj(*for_gate, sizes)) * self.up_proj(*for_up, sizes)
+        y = self.down_proj(*self.down_proj.quantize(inner, experts, sizes), sizes)
+        by_token = torch.empty_like(y).index_copy_(0, order, y).unflatten(0, top_k_index.shape)
+        return (by_token * top_k_weights[..., None].float()).sum(-2).to(hidden_states.dtype)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """A state dict with float experts is quantized as it loads."""
+        keys = prefix + "gate_up_proj", prefix + "down_proj"
+        if all(key in state_dict for key in keys):
+            weights = (state_dict.pop(key) for key in keys)
+            for name, projection in zip(
+                PROJECTIONS, _quantized(self.gate_proj.recipe, *weights), strict=True
+            ):
+                state_dict.update(projection.state_dict(prefix=f"{prefix}{name}."))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def _quantized(recipe: str, gate_up_proj: Tensor, down_proj: Tensor) -> Iterable[Projection]:
+    for name, stack in zip(PROJECTIONS, float_projections(gate_up_proj, down_proj), strict=True):
+        check_weight("Fp8Experts", name, stack)
+        yield Projection(
+            len(stack), (quantize_weight(recipe_for_experts(recipe), each) for each in stack)
+        )

@@ -1,0 +1,147 @@
+"""Tensor parallelism for `Fp8Linear`, through torch's `parallelize_module`.
+
+These take the arguments of torch's styles of the same names, and leave other layers to those.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
+
+from genai_ops._core import PADDED_DEPTH
+from genai_ops._registry import ops
+from genai_ops.nn.linear import Fp8Linear
+
+__all__ = ["ColwiseParallel", "RowwiseParallel"]
+_N, _K = 0, 1
+
+
+def _spread(
+    local: Tensor, mesh: DeviceMesh, placement: Placement, shape: tuple[int, ...]
+) -> DTensor:
+    """The shape is needed where the shards differ in size."""
+    whole = torch.empty(shape, device="meta")
+    return DTensor.from_local(local, mesh, [placement], shape=whole.shape, stride=whole.stride())
+
+
+class ShardedFp8Linear(Fp8Linear):
+    """One rank's part of a layer. Its features count that part, and its state dict has DTensors."""
+
+    mesh: DeviceMesh
+    style: Any
+    cut: int
+    whole: dict[str, tuple[tuple[int, ...], Placement]]
+    """Each sharded or replicated tensor's full shape, and how it is spread."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        mesh, style, sizes = self.mesh, self.style, self.whole["weight"][0]
+        wanted = Replicate() if self.cut == _N else Shard(input.dim() - 1)
+        if not isinstance(input, DTensor):
+            (given,) = style.input_layouts
+            is_along_k = isinstance(given, Shard) and given.dim in (-1, input.dim() - 1)
+            input = (
+                _spread(input, mesh, Shard(input.dim() - 1), (*input.shape[:-1], sizes[_K]))
+                if is_along_k
+                else DTensor.from_local(input, mesh, [given])
+            )
+        x, shape = input.redistribute(mesh, [wanted]).to_local(), (*input.shape[:-1], sizes[_N])
+        if self.cut == _N:
+            y = _spread(super().forward(x), mesh, Shard(len(shape) - 1), shape)
+        else:  # The parts are summed in fp32, and rounded once.
+            y = _spread(self._partial_sums(self._rows_of(x)).view(shape), mesh, Partial(), shape)
+        result = y.redistribute(mesh, style.output_layouts).to(x.dtype)
+        return result.to_local() if style.use_local_output else result  # type: ignore[attr-defined]
+
+    def _partial_sums(self, x: Tensor) -> Tensor:
+        bias, k = self.bias if self.mesh.get_local_rank() == 0 else None, self.in_features
+        if self.recipe == "weight-only":
+            return ops._packed_linear.default(
+                x.float(),
+                self.packed_weight,
+                self.weight_scale,
+                bias,
+                self.out_features,
+                k,
+                self.recipe,
+                self._halved,
+            )
+        if self.recipe == "groupwise" or self.input_scale is not None:
+            return self._multiply(*self._quantize(x), bias, torch.float32)
+        # Beside its whole row's largest magnitude, a part gets the codes that one process gives it.
+        largest = x.abs().amax(1, keepdim=True).float()
+        distributed.all_reduce(largest, distributed.ReduceOp.MAX, self.mesh.get_group())
+        codes, scale = self._quantize(
+            torch.cat([x, F.pad(largest.to(x.dtype), (0, PADDED_DEPTH - 1))], 1)
+        )
+        return self._multiply(codes[:, :k], scale, bias, torch.float32)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, (shape, placement) in self.whole.items():
+            destination[prefix + name] = _spread(
+                destination[prefix + name], self.mesh, placement, shape
+            )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        local = dict(state_dict)
+        for name, (_, placement) in self.whole.items():
+            if isinstance(value := local.get(prefix + name), DTensor):
+                local[prefix + name] = value.redistribute(self.mesh, [placement]).to_local()
+        super()._load_from_state_dict(local, prefix, *rest)
+
+
+def _shard(layer: Fp8Linear, mesh: DeviceMesh, style: Any, cut: int) -> Fp8Linear:
+    """In place, since `parallelize_module` drops what a style returns for a submodule."""
+    caller, weight, ranks = type(style).__name__, layer._held(), mesh.size()
+    if isinstance(layer, ShardedFp8Linear):
+        raise ValueError(f"{caller}: the layer is sharded already")
+    feature, size = ("out_features", "in_features")[cut], weight.codes.shape[cut]
+    step = -(-size // ranks)
+    if step * (ranks - 1) >= size:
+        raise ValueError(
+            f"{caller}: {feature} is {size}, which leaves one of {ranks} ranks nothing"
+        )
+    if layer.recipe == "groupwise" and ranks > 1 and step % layer.block_size[cut]:
+        raise ValueError(
+            f"{caller}: {feature} is {size}, so each of {ranks} ranks would get {step}, "
+            f"but a groupwise layer can be cut only between its blocks of {layer.block_size[cut]}"
+        )
+    cuts_scale = layer.recipe == "groupwise" or (cut == _N and layer.recipe != "tensorwise")
+    tensors = {"weight": (weight.codes, True), "weight_scale": (weight.scale, cuts_scale)}
+    tensors |= {} if layer.bias is None else {"bias": (layer.bias.detach(), cut == _N)}
+    parts, whole = {}, {}
+    for name, (tensor, is_cut) in tensors.items():
+        part = tensor.chunk(ranks, cut)[mesh.get_local_rank()] if is_cut else tensor
+        parts[name] = part.to(mesh.device_type, copy=True, memory_format=torch.contiguous_format)
+        whole[name] = tuple(tensor.shape), Shard(cut) if is_cut else Replicate()
+    layer.out_features, layer.in_features = parts["weight"].shape
+    layer._hold(parts["weight"])
+    layer.weight_scale = parts["weight_scale"]
+    if "bias" in parts:
+        layer.bias = nn.Parameter(parts["bias"], requires_grad=False)
+    layer.__class__ = ShardedFp8Linear
+    vars(layer).update(mesh=mesh, style=style, cut=cut, whole=whole)
+    return layer.to(mesh.device_type)
+
+
+class ColwiseParallel(parallel.ColwiseParallel):
+    """Each rank keeps some of the output features, with their scales and bias."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if isinstance(module, Fp8Linear):
+            return _shard(module, device_mesh, self, _N)
+        return super()._apply(module, device_mesh)
+
+
+class RowwiseParallel(parallel.RowwiseParallel):
+    """Each rank keeps some of the input features, and the ranks' results are summed."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if isinstance(module, Fp8Linear):
+            return _shard(module, device_mesh, self, _K)
+        return super()._apply(module, device_mesh)

@@ -1,0 +1,132 @@
+"""What we write loads here and in transformers, and is written whole or not at all."""
+
+import os
+
+import pytest
+import torch
+import transformers
+
+from genai_ops import load_model, quantize_model, save_model
+from genai_ops.checkpoints import save
+from genai_ops.cli import main
+from genai_ops.nn import RECIPES, Fp8Experts
+from models import MOE_FAMILIES, distance, logits, tiny
+
+
+def files_in(folder):
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [
+        *(("Llama", recipe) for recipe in RECIPES),
+        *((family, "rowwise") for family in MOE_FAMILIES),
+        ("Qwen3Moe", "groupwise"),
+        ("Mixtral", "weight-only"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+def test_a_round_trip(tmp_path, family, recipe):
+    floats = tiny(family, hidden_size=128, intermediate_size=256)
+    floats.save_pretrained(tmp_path / "float")
+    model = quantize_model(floats, recipe)
+    assert any(type(each) is Fp8Experts for each in model.modules()) == (family != "Llama")
+    save_model(model, tmp_path / "ours", max_shard_bytes=200_000)
+    assert len(list((tmp_path / "ours").glob("*.safetensors"))) > 1
+    assert torch.equal(logits(load_model(tmp_path / "ours")), logits(model))
+    assert torch.equal(logits(load_model(tmp_path / "float", recipe=recipe)), logits(model))
+    if (family, recipe) == ("Qwen3Moe", "groupwise"):
+        return  # Transformers has no way to read block scales for fused experts.
+    # It reads their other scales only if it widens as it loads.
+    widening = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)}
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path / "ours", **{} if family == "Llama" else widening
+    )
+    assert distance(logits(theirs), logits(model)) < (0.03 if family == "Llama" else 0.1)
+
+
+def test_a_tied_head_that_is_quantized_stays_apart(tmp_path):
+    floats = tiny(tie_word_embeddings=True)
+    floats.save_pretrained(tmp_path / "float")
+    save_model(model := quantize_model(floats, skip=()), tmp_path / "ours")
+    for loaded in (
+        load_model(tmp_path / "ours"),
+        load_model(tmp_path / "float", recipe="rowwise", skip=()),
+    ):
+        loaded.tie_weights()
+        assert torch.equal(logits(loaded), logits(model))
+
+
+@pytest.mark.parametrize("there", ["nothing", "other files", "a model"])
+def test_a_folder_is_written_whole_or_not_at_all(tmp_path, monkeypatch, there):
+    folder, model = tmp_path / "deep/out", quantize_model(tiny())
+    if there == "a model":
+        save_model(quantize_model(tiny()), folder, max_shard_bytes=50_000)
+    others = (
+        {}
+        if there == "nothing"
+        else {
+            "tokenizer.json": b"{}",
+            "notes/mine.txt": b"Mine.",
+            "model_ema.safetensors": b"Mine too.",
+        }
+    )
+    for name, data in others.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    before = files_in(tmp_path)
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(save._Contents, "config", interrupt)
+        save_model(model, folder)
+    assert files_in(tmp_path) == before
+
+    save_model(model, folder)
+    assert set(map(str, files_in(folder))) == {
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        *others,
+    }
+    assert os.listdir(folder.parent) == ["out"]
+    assert (folder / "model.safetensors").stat().st_mode == (folder / "config.json").stat().st_mode
+    assert torch.equal(logits(load_model(folder)), logits(model))
+
+
+def test_what_cannot_be_saved(tmp_path):
+    with pytest.raises(TypeError, match="model is a Sequential, but must be a transformers model"):
+        save_model(quantize_model(torch.nn.Sequential(torch.nn.Linear(4, 4))), tmp_path)
+    with pytest.raises(ValueError, match="call quantize_model first"):
+        save_model(tiny(), tmp_path)
+    (tmp_path / "config.json").write_text('{"learning_rate": 1}')
+    with pytest.raises(FileExistsError, match="is not a model's"):
+        save_model(quantize_model(tiny()), tmp_path)
+
+
+def test_the_command(tmp_path, capsys):
+    floats, source, out = tiny(), tmp_path / "float", tmp_path / "out"
+    floats.save_pretrained(source)
+    (source / "tokenizer.json").write_text("{}")
+    assert (
+        main(["quantize", str(source), str(out), "--recipe=groupwise", "--skip=lm_head, layers.0"])
+        == 0
+    )
+    assert (out / "tokenizer.json").read_text() == "{}"
+    assert torch.equal(
+        logits(load_model(out)),
+        logits(quantize_model(floats, "groupwise", ["lm_head", "layers.0"])),
+    )
+    for arguments, message in (
+        ((source, out), "is not empty"),
+        ((out, tmp_path / "new"), "quantized already"),
+        ((tmp_path / "no", tmp_path / "new"), "is not a folder"),
+    ):
+        assert main(["quantize", *map(str, arguments)]) == 2
+        assert message in capsys.readouterr().err
+    assert not (tmp_path / "new").exists()

@@ -1,0 +1,92 @@
+"""What each rank runs under torchrun: layers, or with an argument that model."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import parallelize_module
+
+import genai_ops
+from genai_ops.bench import language_model
+from genai_ops.nn import RECIPES, Fp8Linear
+from genai_ops.nn.parallel import ColwiseParallel, RowwiseParallel
+from models import distance
+
+mesh = init_device_mesh("cpu", (2,))
+torch.manual_seed(0)
+torch.set_grad_enabled(False)
+ROUNDING = 2**-20
+
+
+def layers():
+    for recipe, extra in [
+        *((each, None) for each in RECIPES),
+        ("rowwise", "input_scale"),
+        ("rowwise", "input_scale_ub"),
+    ]:
+        size = 512 if recipe == "groupwise" else 301
+        whole = Fp8Linear.from_float(torch.nn.Linear(size, size), recipe)
+        whole.load_state_dict(whole.state_dict() | ({extra: torch.tensor(0.5)} if extra else {}))
+        x = torch.randn(2, 4, size) * torch.linspace(0.1, 3, size)
+        part = x.chunk(2, -1)[mesh.get_rank()]
+        for style, given, share in (
+            (ColwiseParallel(), x, lambda y: y.chunk(2, -1)[mesh.get_rank()]),
+            (
+                ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
+                x.chunk(2, 1)[mesh.get_rank()],
+                lambda y: y,
+            ),
+            (RowwiseParallel(), part, lambda y: y),
+            (
+                RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+                x,
+                lambda y: y.chunk(2, 1)[mesh.get_rank()],
+            ),
+        ):
+            layer = parallelize_module(copy.deepcopy(whole), mesh, style)
+            assert layer.weight.numel() <= size * (size + 1) // 2
+            assert distance(layer(given), share(whole(x))) < ROUNDING, (recipe, extra, style)
+            state = layer.state_dict()
+            assert torch.equal(state["weight_scale"].full_tensor(), whole.weight_scale)
+            assert state["weight"].shape == (size, size)
+            layer.weight_scale.zero_()
+            layer.load_state_dict(state)
+            assert distance(layer(given), share(whole(x))) < ROUNDING
+    with pytest.raises(ValueError, match=r"in_features is 384, .* only between its blocks of 128"):
+        parallelize_module(Fp8Linear(384, 8, recipe="groupwise"), mesh, RowwiseParallel())
+    assert parallelize_module(torch.nn.Linear(4, 6), mesh, ColwiseParallel())(
+        torch.ones(4)
+    ).shape == (3,)
+
+
+def model(name):
+    tokenizer, floats = language_model.load(name)
+    whole, ids = genai_ops.quantize_model(floats), language_model.sample_tokens(tokenizer, 16)
+    # Its three heads of keys do not divide by two, so attention sees them all.
+    plan = {f"self_attn.{name}_proj": ColwiseParallel(output_layouts=Replicate()) for name in "qkv"}
+    plan |= {"self_attn.o_proj": RowwiseParallel(input_layouts=Replicate())}
+    plan |= {
+        "mlp.gate_proj": ColwiseParallel(),
+        "mlp.up_proj": ColwiseParallel(),
+        "mlp.down_proj": RowwiseParallel(),
+    }
+    sharded = parallelize_module(
+        copy.deepcopy(whole),
+        mesh,
+        {f"model.layers.*.{name}": style for name, style in plan.items()},
+    )
+    assert language_model.weight_bytes(sharded.model.layers) < 0.51 * language_model.weight_bytes(
+        whole.model.layers
+    )
+    error = distance(sharded(ids).logits, whole(ids).logits)
+    print(f"the logits differ by {error:.1e}")
+    assert error < 2**-8
+
+
+model(sys.argv[1]) if sys.argv[1:] else layers()
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
+print("done")
