@@ -49,7 +49,9 @@ def bench(quickly, tmp_path):
 def test_every_case_is_right_and_has_a_peer(bench, op, monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     (row,) = bench("--op", op, *SMALL, "--indices", "zipf").rows
-    assert (row.ours.error < 0.003, row.ours.value > 0, row.bytes > 0) == (True, True, True)
+    assert row.ours.error < 0.003
+    assert row.ours.value > 0
+    assert (row.bytes > 0) == (row.unit != "B")
     assert (row.baseline is None) == op.startswith("tbe-bf16")  # FBGEMM has no such tables.
     assert not any("wrong" in reason for reason in row.absent.values())
     assert table_rows(capsys.readouterr().out)[0][0].startswith(f"{op} 3x160x200")
