@@ -62,9 +62,7 @@ def layers():
     ).shape == (3,)
 
 
-def model(name):
-    tokenizer, floats = language_model.load(name)
-    whole, ids = genai_ops.quantize_model(floats), language_model.sample_tokens(tokenizer, 16)
+def sharded_copy(whole):
     # Its three heads of keys do not divide by two, so attention sees them all.
     plan = {f"self_attn.{name}_proj": ColwiseParallel(output_layouts=Replicate()) for name in "qkv"}
     plan |= {"self_attn.o_proj": RowwiseParallel(input_layouts=Replicate())}
@@ -81,9 +79,36 @@ def model(name):
     assert language_model.weight_bytes(sharded.model.layers) < 0.51 * language_model.weight_bytes(
         whole.model.layers
     )
-    error = distance(sharded(ids).logits, whole(ids).logits)
-    print(f"the logits differ by {error:.1e}")
-    assert error < 2**-8
+    return sharded
+
+
+def model(name):
+    tokenizer, floats = language_model.load(name)
+    ids = language_model.sample_tokens(tokenizer, 128)
+
+    # Quantized inputs magnify a last bit, so each block is compared and then given the same output.
+    whole = genai_ops.quantize_model(copy.deepcopy(floats))
+    sharded, outputs, shares = sharded_copy(whole), [], []
+    unforced = sharded(ids).logits
+
+    def compare(_, __, actual):
+        expected = outputs[len(shares)]
+        shares.append((actual != expected).float().mean().item())
+        assert distance(actual, expected) < 2**-8
+        return expected
+
+    for one, many in zip(whole.model.layers, sharded.model.layers, strict=True):
+        for block in ("self_attn.o_proj", "mlp"):
+            one.get_submodule(block).register_forward_hook(lambda _, __, y: outputs.append(y))
+            many.get_submodule(block).register_forward_hook(compare)
+    logits = whole(ids).logits
+    assert torch.equal(sharded(ids).logits, logits)
+    error, of_fp8 = distance(unforced, logits), distance(logits, floats.float()(ids).logits)
+    print(f"at most {max(shares):.1e} of a block's outputs differ")
+    print(f"the logits differ by {error:.1e}, and from the float model's by {of_fp8:.1e}")
+    assert len(shares) == 2 * len(whole.model.layers)
+    assert max(shares) < 2**-8
+    assert error < 2 * of_fp8
 
 
 model(sys.argv[1]) if sys.argv[1:] else layers()
