@@ -1,5 +1,7 @@
 #include "cutlass_ops/device.h"
 
+#include <cuda.h>
+
 #include "gpu_ops/platform.h"
 
 namespace genai_ops::cutlass_ops {
@@ -15,3 +17,9 @@ Device device_numbered(int32_t number) {
 }
 
 }  // namespace genai_ops::cutlass_ops
+
+// CUTLASS 4.3.5 calls this by name. Linking the driver for it would keep the library from
+// loading where there is none.
+CUresult cuDriverGetVersion(int* version) {
+  return cudaDriverGetVersion(version) == cudaSuccess ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}

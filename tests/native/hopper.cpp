@@ -10,6 +10,11 @@ genai_ops::cutlass_ops::Device genai_ops::cutlass_ops::device_numbered(int32_t n
   return number == 0 ? Device{9, 0, 132} : Device{8, 0, 108};
 }
 
+CUresult cuDriverGetVersion(int* version) {
+  *version = CUDA_VERSION;
+  return CUDA_SUCCESS;
+}
+
 // Holds a descriptor to the requirements that cuda.h lists for it.
 CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType type, cuuint32_t rank,
                                 void* address, const cuuint64_t* sizes, const cuuint64_t* strides,
