@@ -20,7 +20,7 @@ extern const GemmKernels kGenericFloats, kAvx2Floats, kZenFloats, kAvx512Floats,
     kAmxFloats;
 extern const GemmKernels kGenericIntegers, kAvx2Integers, kAvx512Integers, kVnniIntegers,
     kAmxIntegers;
-extern const QuantizeKernels kGenericQuantize, kAvx2Quantize, kAvx512Quantize;
+extern const QuantizeKernels kGenericQuantize, kAvx2Quantize, kAvx512Quantize, kAvx512Bf16Quantize;
 extern const TbeKernels kGenericTbe, kAvx2Tbe, kAvx512Tbe;
 extern const BucketizeKernels kAvx2Bucketize, kAvx512Bucketize;
 inline constexpr BucketizeKernels kGenericBucketize{};

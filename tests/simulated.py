@@ -15,7 +15,7 @@ HOPPER = "sim-sm90"
 """The same under cutlass_ops/, whose kernels tests/native/walk.h stands in for."""
 WITHOUT_GEMM = ("quantize", "activation", "tbe", "bucketize", "ne_gate")
 """Parts of the names of test files. HOPPER would only repeat WAVE32 on them."""
-SAME_AS_AN_EARLIER_SET = ("avx2-zen", "avx512-vnni", "avx512bf16", "amx")
+SAME_AS_AN_EARLIER_SET = ("avx2-zen", "avx512-vnni", "amx")
 """Outside the GEMMs."""
 
 # These tests spell out e4m3fn's values, so gfx942 is asked for that format, and not its own.

@@ -126,7 +126,8 @@ class Task {
              .sums = buffers_.sums + row * columns_ + column,
              .sums_stride = columns_,
              .scales = depth_scales(row, column),
-             .block_steps = problem_.blocks.depth / kStep});
+             .block_steps = problem_.blocks.depth / kStep,
+             .packed_lead = kernels_.blocking.packed_lead});
       }
     }
   }

@@ -56,6 +56,7 @@ struct DotArgs {
   int64_t sums_stride;
   DepthScales scales;
   int64_t block_steps;  // In a block of K.
+  int64_t packed_lead;
 };
 
 // Many rows of x: sums[panel][j][lane] += x[panel][.][lane] . w[j], over `words` words.
@@ -86,14 +87,15 @@ struct FinishArgs {
 };
 
 struct Blocking {
-  int lanes;              // Words in a vector, and so rows of x in a panel.
-  int elements_per_word;  // 1, 2 or 4.
-  int dot_rows;           // Rows of x whose sums a dot kernel holds in registers.
-  int dot_limit;          // The largest M for which dot kernels beat tile kernels.
-  int strip_rows;         // Rows of w in a tile.
-  int strip_words;        // A widened strip of w stays in L1.
-  int block_rows;         // block_rows x strip_words of x stay in L2,
-  int block_columns;      // and so do block_rows x block_columns sums.
+  int lanes;               // Words in a vector, and so rows of x in a panel.
+  int elements_per_word;   // 1, 2 or 4.
+  int dot_rows;            // Rows of x whose sums a dot kernel holds in registers.
+  int dot_limit;           // The largest M for which dot kernels beat tile kernels.
+  int strip_rows;          // Rows of w in a tile.
+  int strip_words;         // A widened strip of w stays in L1.
+  int block_rows;          // block_rows x strip_words of x stay in L2,
+  int block_columns;       // and so do block_rows x block_columns sums.
+  int packed_lead = 4096;  // How many bytes ahead a dot kernel fetches packed weights.
 
   // One line more than a row needs, so that the rows fall in different cache sets.
   [[gnu::always_inline]] constexpr int64_t strip_stride() const {

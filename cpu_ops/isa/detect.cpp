@@ -74,8 +74,8 @@ bool never() { return false; }
 
 // An x86 set keeps its name on other CPUs, so that the same limit works everywhere.
 #if defined(__x86_64__) || defined(GENAI_OPS_EMULATE)
-#define GENAI_X86(floats, integers, rest, usable) \
-  {floats, integers, rest##Quantize, rest##Tbe, rest##Bucketize}, usable
+#define GENAI_X86(floats, integers, quantize, rest, usable) \
+  {floats, integers, quantize, rest##Tbe, rest##Bucketize}, usable
 #else
 #define GENAI_X86(...) \
   {kGenericFloats, kGenericIntegers, kGenericQuantize, kGenericTbe, kGenericBucketize}, never
@@ -87,13 +87,15 @@ const InstructionSet kSets[] = {
      "generic",
      {kGenericFloats, kGenericIntegers, kGenericQuantize, kGenericTbe, kGenericBucketize},
      always},
-    {"avx2", "avx2-base", GENAI_X86(kAvx2Floats, kAvx2Integers, kAvx2, has_avx2)},
-    {"avx2", "avx2-zen", GENAI_X86(kZenFloats, kAvx2Integers, kAvx2, is_zen)},
-    {"avx512", "avx512-base", GENAI_X86(kAvx512Floats, kAvx512Integers, kAvx512, has_avx512)},
-    {"avx512", "avx512-vnni", GENAI_X86(kAvx512Floats, kVnniIntegers, kAvx512, has_vnni)},
+    {"avx2", "avx2-base", GENAI_X86(kAvx2Floats, kAvx2Integers, kAvx2Quantize, kAvx2, has_avx2)},
+    {"avx2", "avx2-zen", GENAI_X86(kZenFloats, kAvx2Integers, kAvx2Quantize, kAvx2, is_zen)},
+    {"avx512", "avx512-base",
+     GENAI_X86(kAvx512Floats, kAvx512Integers, kAvx512Quantize, kAvx512, has_avx512)},
+    {"avx512", "avx512-vnni",
+     GENAI_X86(kAvx512Floats, kVnniIntegers, kAvx512Quantize, kAvx512, has_vnni)},
     {"avx512bf16", "avx512bf16",
-     GENAI_X86(kAvx512Bf16Floats, kVnniIntegers, kAvx512, has_avx512bf16)},
-    {"amx", "amx", GENAI_X86(kAmxFloats, kAmxIntegers, kAvx512, has_amx)},
+     GENAI_X86(kAvx512Bf16Floats, kVnniIntegers, kAvx512Bf16Quantize, kAvx512, has_avx512bf16)},
+    {"amx", "amx", GENAI_X86(kAmxFloats, kAmxIntegers, kAvx512Bf16Quantize, kAvx512, has_amx)},
 };
 
 }  // namespace

@@ -11,6 +11,9 @@ namespace genai_ops::cpu {
 // Where runs are of one element, arrays with a value for each run are padded to a multiple of this.
 inline constexpr int64_t kWidestVector = 16;
 
+// A tile is read twice, the second time from cache. This much fits any L2.
+inline constexpr int64_t kSmallTileBytes = 128 << 10;
+
 // q = x / factor, or x * factor.
 struct EncodeArgs {
   const uint8_t* x;
@@ -34,6 +37,7 @@ struct QuantizeKernels {
   ByDtype<ByDtype<void (*)(const EncodeArgs&)>> encode_stochastic;
   ByDtype<void (*)(const uint8_t* q, float scale, uint8_t* y, int64_t count)> dequantize;
   ByDtype<SiluMul> silu_mul, silu_mul_to_f32;
+  int64_t tile_bytes = kSmallTileBytes;  // The most that a tile of blocks should take.
 };
 
 }  // namespace genai_ops::cpu

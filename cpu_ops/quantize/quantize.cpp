@@ -11,9 +11,6 @@
 namespace genai_ops::cpu {
 namespace {
 
-// A tile is read twice, the second time from cache.
-constexpr int64_t kTileBytes = 128 << 10;
-
 void quantize_rows(const QuantizeKernels& kernels, const QuantizeProblem& p, int threads) {
   const int64_t q_columns = p.by_row.q_columns, rows_per_matrix = p.by_row.rows_per_matrix;
   const Counts valid_rows = p.by_row.valid_rows;
@@ -53,12 +50,16 @@ std::vector<int64_t> group_bounds(const QuantizeProblem& p) {
   return bounds;
 }
 
-void quantize_blocks(const Encoder& encoder, const QuantizeProblem& p, int threads) {
+void quantize_blocks(const Encoder& encoder, const QuantizeProblem& p, int64_t largest_tile,
+                     int threads) {
   if (p.rows == 0 || p.columns == 0) return;
   const int64_t height = std::min(p.by_block.rows, p.rows);
   const int64_t run = std::min(p.by_block.columns, p.columns), runs = ceil_div(p.columns, run);
   const int64_t x_size = size_of(p.x_dtype);
-  const int64_t tile_runs = std::max<int64_t>(kTileBytes / (height * run * x_size), 1);
+  // With a few tiles each, the threads' shares come out even.
+  const int64_t tile_bytes =
+      std::clamp(p.rows * p.columns * x_size / (4 * threads), kSmallTileBytes, largest_tile);
+  const int64_t tile_runs = std::max<int64_t>(tile_bytes / (height * run * x_size), 1);
   const int64_t across = ceil_div(runs, tile_runs), width = tile_runs * run;
   const std::vector<int64_t> bounds = group_bounds(p);
 
@@ -87,13 +88,15 @@ void quantize(const Kernels& kernels, const QuantizeProblem& p, int threads) {
   threads = threads_for(4.0 * p.rows * p.by_row.q_columns, threads);
   if (p.granularity == Granularity::row) return quantize_rows(kernels.quantize, p, threads);
   const Encoder encoder(kernels.quantize, p.x_dtype, p.q_dtype, p.recipe, p.amax_cap, p.seed);
-  if (p.granularity == Granularity::block) return quantize_blocks(encoder, p, threads);
+  const int64_t largest_tile = kernels.quantize.tile_bytes;
+  if (p.granularity == Granularity::block)
+    return quantize_blocks(encoder, p, largest_tile, threads);
   if (p.granularity == Granularity::tensor) return quantize_tensor(encoder, p, threads);
   constexpr int64_t kShortColumn = 128;
   if (p.rows == 0 || p.rows > kShortColumn) return quantize_columns(encoder, p, threads);
   QuantizeProblem as_blocks = p;
   as_blocks.by_block = {p.rows, 1, false, {}, 0};
-  quantize_blocks(encoder, as_blocks, threads);
+  quantize_blocks(encoder, as_blocks, largest_tile, threads);
 }
 
 }  // namespace genai_ops::cpu

@@ -42,6 +42,17 @@ def test_every_16_bit_input(backend, dtype, fp8):
 
 
 @pytest.mark.parametrize("fp8", FP8, ids=name_of)
+def test_bf16_rows_that_span_the_format(backend, fp8):
+    """Nothing saturates, and each row has every mantissa from underflow to its largest value."""
+    largest = torch.tensor([torch.finfo(fp8).max, 1.0, 0.0123, 77.0]).bfloat16()
+    x = largest.view(torch.int16)[:, None] - torch.arange(36 * 128 + 7, dtype=torch.int16)
+    x = x.view(torch.bfloat16)
+    x[:, 1::3] *= -1
+    x[:, 70], x[:, 71] = 0.0, -0.0
+    check("quantize_fp8_per_row", x, output_dtype=fp8)
+
+
+@pytest.mark.parametrize("fp8", FP8, ids=name_of)
 def test_both_sides_of_every_tie(backend, fp8):
     values = all_codes(fp8).float()
     values = values[values.isfinite()].unique()
@@ -77,7 +88,8 @@ def test_any_shape_and_option(
 
 @pytest.mark.parametrize("fp8", FP8, ids=name_of)
 def test_dequantize_every_code(backend, fp8):
-    q, scale = all_codes(fp8).expand(4, 256), torch.tensor([1.0, 0.37, 1e-30, 1e37])
+    scale = torch.tensor([1.0, 0.37, 1e-30, 1e37, 1e-37, -3.0])  # 1e-37 gives subnormals.
+    q = all_codes(fp8).expand(len(scale), 256)
     assert_same(genai_ops.dequantize_fp8_row(q, scale), reference.dequantize_fp8_row(q, scale))
 
 

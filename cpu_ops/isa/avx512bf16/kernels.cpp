@@ -10,11 +10,12 @@ namespace {
 constexpr Blocking kBlocking{.lanes = 16,
                              .elements_per_word = 2,
                              .dot_rows = 6,
-                             .dot_limit = 10,
+                             .dot_limit = 12,
                              .strip_rows = 12,
                              .strip_words = 256,
                              .block_rows = 256,
-                             .block_columns = 384};
+                             .block_columns = 384,
+                             .packed_lead = 16 << 10};
 
 }  // namespace
 

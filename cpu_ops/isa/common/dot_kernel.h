@@ -63,12 +63,13 @@ GENAI_INLINE void dot_with(const DotArgs& args, Widener& widener) {
   const int64_t x_stride = args.x_stride;
   const int64_t steps = w.depth / kStep, rest = w.depth % kStep * size_of(kType);
   // The next bundle is fetched meanwhile. One of bytes with no gaps goes in the order of its
-  // addresses, which memory serves fastest. A packed one is read in that order, so needs less lead.
+  // addresses, which memory serves fastest. A packed one is read in that order, so any lead will
+  // do.
   const bool in_order = kColumns == kPackRows && w.rows.bundle_bytes == kPackRows * w.depth;
   const int64_t next_row_bytes = in_order ? Sizes::kBytes : w.rows.row_bytes;
   const int64_t next_step_bytes = in_order ? kPackRows * Sizes::kBytes : w.rows.step_bytes;
   const int64_t lead =
-      in_order && w.rows.step_bytes == next_step_bytes ? 4096 : w.rows.bundle_bytes;
+      in_order && w.rows.step_bytes == next_step_bytes ? args.packed_lead : w.rows.bundle_bytes;
   const bool scaled = is_fp8(kType) && args.scales.x;
 
   for (int64_t first = 0; first < w.count; first += kColumns) {

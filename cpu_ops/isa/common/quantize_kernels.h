@@ -151,21 +151,30 @@ void encode(const EncodeArgs& arguments) {
 
   // The usual run has no NaN and nothing to saturate: up to 1% over still rounds to the largest.
   constexpr float kLimit = kFormat.largest * 1.01f;
+  const auto encode_usual = [&](int64_t first, int64_t count, auto scaled) {
+    if constexpr (kType == Dtype::bf16 && requires { Isa::kEncodesLines; }) {
+      for (; count >= kLine; first += kLine, count -= kLine) {
+        const uint8_t* const x = args.x + first * kSize;
+        prefetch_l2(x + args.ahead);
+        prefetch_l2(x + args.ahead + kLine);
+        Isa::template encode_line<kFp8>(x, args.q + first, scaled);
+      }
+    }
+    encode_part(first, count, [&](F32 x, int64_t) {
+      return encode_signed<Isa, kFp8>(scaled(F32(U32(x) & ~kSignBit)), x);
+    });
+  };
   for (int64_t first = 0, i = 0; first < args.count; first += args.run, ++i) {
     const int64_t count = min(args.run, args.count - first);
     const float amax = args.amaxes[i], factor = args.factors[i];
     const F32 factors = splat<F32>(factor);
     if (!kStochastic && args.multiplies && amax * factor <= kLimit) {
-      encode_part(first, count, [&](F32 x, int64_t) {
-        return encode_signed<Isa, kFp8>(F32(U32(x) & ~kSignBit) * factors, x);
-      });
+      encode_usual(first, count, [&](F32 magnitude) { return magnitude * factors; });
     } else if (!kStochastic && !args.multiplies && factor > 0x1p-60f && factor < 0x1p60f &&
                amax <= factor * kLimit) {
       const F32 reciprocal = splat<F32>(1 / factor);
-      encode_part(first, count, [&](F32 x, int64_t) {
-        return encode_signed<Isa, kFp8>(divide<Isa>(F32(U32(x) & ~kSignBit), factors, reciprocal),
-                                        x);
-      });
+      encode_usual(first, count,
+                   [&](F32 magnitude) { return divide<Isa>(magnitude, factors, reciprocal); });
     } else {
       encode_part(first, count, [&](F32 x, int64_t at) { return any_codes(x, factors, at); });
     }

@@ -37,6 +37,20 @@ inline __m256i _mm512_cvtps_ph(__m512 v, int rounding) {
                           _mm256_cvtps_ph(halves[0], rounding));
 }
 
+// It rounds to nearest even, flushes subnormals, and makes a NaN quiet.
+inline __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
+  using U32 = Vector<uint32_t, 16>;
+  const auto narrowed = [](__m512 values) {
+    const U32 bits = U32(values), magnitude = bits & 0x7FFFFFFF;
+    U32 rounded = bits + 0x7FFF + (bits >> 16 & 1);
+    rounded = magnitude < 0x00800000 ? bits & 0x80000000 : rounded;
+    rounded = magnitude > 0x7F800000 ? bits | 0x00400000 : rounded;
+    return _mm512_cvtepi32_epi16(__m512i(rounded >> 16));
+  };
+  const __m256i halves[2] = {narrowed(low), narrowed(high)};
+  return load<__m512bh>(halves);
+}
+
 // SIMDe's versions of these round twice, and the quantizers rely on their rounding once.
 template <class V>
 V fused_multiply_add(V a, V b, V sum) {
