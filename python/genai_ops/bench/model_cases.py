@@ -29,10 +29,10 @@ def decoding(work: Work, device: Device) -> Case:
     models = language_model.in_both_precisions(model)
 
     def stepping(model: Any) -> Run:
-        cache = model(ids[:, :-1]).past_key_values
+        cache = model(ids[:, :-1]).cache
 
         def step() -> torch.Tensor:
-            logits = model(ids[:, -1:], past_key_values=cache).logits
+            logits = model(ids[:, -1:], cache=cache).logits
             cache.crop(-1)
             return logits
 
