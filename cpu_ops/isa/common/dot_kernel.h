@@ -63,8 +63,8 @@ GENAI_INLINE void dot_with(const DotArgs& args, Widener& widener) {
   const int64_t x_stride = args.x_stride;
   const int64_t steps = w.depth / kStep, rest = w.depth % kStep * size_of(kType);
   // The next bundle is fetched meanwhile. One of bytes with no gaps goes in the order of its
-  // addresses, which memory serves fastest. A packed one is read in that order, so any lead will
-  // do.
+  // addresses, which memory serves fastest. A packed one is read in that order too, so its lead
+  // need not be a whole bundle, and is tuned for each instruction set.
   const bool in_order = kColumns == kPackRows && w.rows.bundle_bytes == kPackRows * w.depth;
   const int64_t next_row_bytes = in_order ? Sizes::kBytes : w.rows.row_bytes;
   const int64_t next_step_bytes = in_order ? kPackRows * Sizes::kBytes : w.rows.step_bytes;
