@@ -21,7 +21,7 @@ extern const GemmKernels kGenericFloats, kAvx2Floats, kZenFloats, kAvx512Floats,
 extern const GemmKernels kGenericIntegers, kAvx2Integers, kAvx512Integers, kVnniIntegers,
     kAmxIntegers;
 extern const QuantizeKernels kGenericQuantize, kAvx2Quantize, kAvx512Quantize, kAvx512Bf16Quantize;
-extern const TbeKernels kGenericTbe, kAvx2Tbe, kAvx512Tbe;
+extern const TbeKernels kGenericTbe, kAvx2Tbe, kAvx512Tbe, kZenTbe;
 extern const BucketizeKernels kAvx2Bucketize, kAvx512Bucketize;
 inline constexpr BucketizeKernels kGenericBucketize{};
 

@@ -17,7 +17,7 @@ bool always() { return true; }
 #if defined(GENAI_OPS_EMULATE)
 
 constexpr auto has_avx2 = always, is_zen = always, has_avx512 = always, has_vnni = always,
-               has_avx512bf16 = always, has_amx = always;
+               has_avx512bf16 = always, is_zen_with_bf16 = always, has_amx = always;
 
 #elif defined(__x86_64__)
 
@@ -54,6 +54,8 @@ bool has_avx512bf16() {
   return has_vnni() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
 }
 
+bool is_zen_with_bf16() { return is_zen() && has_avx512bf16(); }
+
 bool has_amx() {
 #ifdef __linux__
   constexpr unsigned kTilesInt8AndBf16 = 1u << 24 | 1u << 25 | 1u << 22;
@@ -74,8 +76,8 @@ bool never() { return false; }
 
 // An x86 set keeps its name on other CPUs, so that the same limit works everywhere.
 #if defined(__x86_64__) || defined(GENAI_OPS_EMULATE)
-#define GENAI_X86(floats, integers, quantize, rest, usable) \
-  {floats, integers, quantize, rest##Tbe, rest##Bucketize}, usable
+#define GENAI_X86(floats, integers, quantize, tbe, bucketize, usable) \
+  {floats, integers, quantize, tbe, bucketize}, usable
 #else
 #define GENAI_X86(...) \
   {kGenericFloats, kGenericIntegers, kGenericQuantize, kGenericTbe, kGenericBucketize}, never
@@ -87,15 +89,25 @@ const InstructionSet kSets[] = {
      "generic",
      {kGenericFloats, kGenericIntegers, kGenericQuantize, kGenericTbe, kGenericBucketize},
      always},
-    {"avx2", "avx2-base", GENAI_X86(kAvx2Floats, kAvx2Integers, kAvx2Quantize, kAvx2, has_avx2)},
-    {"avx2", "avx2-zen", GENAI_X86(kZenFloats, kAvx2Integers, kAvx2Quantize, kAvx2, is_zen)},
+    {"avx2", "avx2-base",
+     GENAI_X86(kAvx2Floats, kAvx2Integers, kAvx2Quantize, kAvx2Tbe, kAvx2Bucketize, has_avx2)},
+    {"avx2", "avx2-zen",
+     GENAI_X86(kZenFloats, kAvx2Integers, kAvx2Quantize, kAvx2Tbe, kAvx2Bucketize, is_zen)},
     {"avx512", "avx512-base",
-     GENAI_X86(kAvx512Floats, kAvx512Integers, kAvx512Quantize, kAvx512, has_avx512)},
+     GENAI_X86(kAvx512Floats, kAvx512Integers, kAvx512Quantize, kAvx512Tbe, kAvx512Bucketize,
+               has_avx512)},
     {"avx512", "avx512-vnni",
-     GENAI_X86(kAvx512Floats, kVnniIntegers, kAvx512Quantize, kAvx512, has_vnni)},
+     GENAI_X86(kAvx512Floats, kVnniIntegers, kAvx512Quantize, kAvx512Tbe, kAvx512Bucketize,
+               has_vnni)},
     {"avx512bf16", "avx512bf16",
-     GENAI_X86(kAvx512Bf16Floats, kVnniIntegers, kAvx512Bf16Quantize, kAvx512, has_avx512bf16)},
-    {"amx", "amx", GENAI_X86(kAmxFloats, kAmxIntegers, kAvx512Bf16Quantize, kAvx512, has_amx)},
+     GENAI_X86(kAvx512Bf16Floats, kVnniIntegers, kAvx512Bf16Quantize, kAvx512Tbe, kAvx512Bucketize,
+               has_avx512bf16)},
+    {"avx512bf16", "avx512bf16",
+     GENAI_X86(kAvx512Bf16Floats, kVnniIntegers, kAvx512Bf16Quantize, kZenTbe, kAvx512Bucketize,
+               is_zen_with_bf16)},
+    {"amx", "amx",
+     GENAI_X86(kAmxFloats, kAmxIntegers, kAvx512Bf16Quantize, kAvx512Tbe, kAvx512Bucketize,
+               has_amx)},
 };
 
 }  // namespace

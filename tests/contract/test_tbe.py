@@ -60,7 +60,33 @@ def test_every_production_width_and_the_small_ones(backend, kind, pooling):
     for dim in small + (INT4_WIDTHS if kind is INT4 else WIDTHS):
         module = exact_module((3, dim, kind), pooling_mode=pooling)
         module.weights = guarded(module.weights[: 3 * module._layout.row_bytes[0]])
-        assert_gives_the_reference(module, torch.tensor([2, 0, 1, 2, 2]), torch.tensor([0, 3, 5]))
+        indices = torch.tensor([2, 0, 1, 2, 2, 0, 1, 1, 2])
+        assert_gives_the_reference(module, indices, torch.tensor([0, 3, 9]))
+
+
+@pytest.mark.parametrize("flushing", [False, True], ids=["subnormals kept", "flushed"])
+@pytest.mark.parametrize("weight", [None, 2.0**60, 2.0**-90])
+def test_int8_sums_round_alike_over_the_range_of_fp16(backend, weight, flushing):
+    tiny, largest = 2.0**-24, 65504
+    bags = torch.tensor([tiny, 1000 * tiny, 1, largest])[:, None, None]
+    headers = (bags * torch.tensor([[1, -1], [0.7, 0.9], [-0.9, 1], [1, 0], [0, 0.6]])).half()
+    headers = torch.cat([headers, headers.new_tensor([[[tiny, largest]] * 5]), headers[:1]])
+    headers[-1, 2, 0] = torch.inf
+    codes = torch.randint(256, (6, 5, 252), dtype=torch.uint8)
+    expected = torch.zeros(6, 252)
+    for row in range(5):  # Each product and sum is exact in fp64, so this is a fused multiply-add.
+        scale, bias = headers[:, row].float().split(1, 1)
+        expected = (scale.double() * codes[:, row] + (expected + bias)).float()
+
+    table = (codes.flatten(0, 1), headers.flatten(0, 1).view(torch.uint8))
+    module = empty_module((30, 252, INT8), weight_lists=[table], output_dtype=FP32)
+    weights = weight and torch.full((30,), weight)
+    torch.set_flush_denormal(flushing)
+    try:
+        actual = module(torch.arange(30), torch.arange(0, 31, 5), weights)
+    finally:
+        torch.set_flush_denormal(False)
+    assert_same(actual, expected * (weight or 1))
 
 
 @pytest.mark.parametrize("pooling", PoolingMode, ids=lambda mode: mode.name)

@@ -7,6 +7,7 @@
 #include "cpu_ops/isa/avx2/primitives.h"
 #include "cpu_ops/isa/common/dot_kernel.h"
 #include "cpu_ops/isa/common/float_engine.h"
+#include "cpu_ops/isa/common/subnormals.h"
 
 namespace genai_ops::cpu {
 namespace {
@@ -74,27 +75,6 @@ inline void arrange_for_shifting(Word* row, int64_t words) {
   // A shifted code is 2^-112 of what the usual widener, which goes through fp16, makes of it.
   store(row + words + kCacheLine / sizeof(Word) - 1, power_of_two(112 - shift));
 }
-
-// torch.set_flush_denormal makes the CPU read subnormals as zero. This undoes that for a while.
-class KeepingSubnormals {
-#ifdef __x86_64__
- public:
-  GENAI_INLINE KeepingSubnormals() {
-    asm volatile("stmxcsr %0" : "=m"(control_));
-    if (control_ & kReadAsZero) set(control_ & ~kReadAsZero);
-  }
-  GENAI_INLINE ~KeepingSubnormals() {
-    if (control_ & kReadAsZero) set(control_);
-  }
-
- private:
-  static constexpr uint32_t kReadAsZero = 0x40;
-  GENAI_INLINE static void set(uint32_t control) {
-    asm volatile("ldmxcsr %0" : : "m"(control) : "memory");
-  }
-  uint32_t control_;
-#endif
-};
 
 template <Dtype kType>
 bool holds_nan(const Strip& w, int64_t row) {

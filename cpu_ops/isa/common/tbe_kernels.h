@@ -19,9 +19,8 @@ GENAI_INLINE void prefetch_run(const uint8_t* from) {
 }
 
 // Sums `kSpan` columns of a bag's rows in registers, from column `first` on.
-template <class Isa, RowFormat kFormat, int kSpan>
+template <class Isa, RowFormat kFormat, int kSpan, class Decoder = RowDecoder<Isa, kFormat>>
 GENAI_INLINE void pool_span(const Bags& bags, int64_t bag, int first, float* out) {
-  using Decoder = RowDecoder<Isa, kFormat>;
   constexpr int kUnits = ceil_div(kSpan, Decoder::kElements), kVectors = Decoder::kVectors;
   const auto start_of = [](int unit) {
     return min(unit * Decoder::kElements, kSpan - Decoder::kElements);
@@ -52,16 +51,22 @@ GENAI_INLINE void pool_span(const Bags& bags, int64_t bag, int first, float* out
   }
 }
 
-// In the fewest equal spans whose sums fit the registers.
-template <class Isa, RowFormat kFormat, int kDim>
+// The width of the fewest equal spans of whole units, up to `widest`, that overlap by little.
+constexpr int span_width(int dim, int unit, int widest) {
+  if (dim <= widest) return dim;
+  for (int spans = ceil_div(dim, widest);; ++spans) {
+    const int width = round_up(ceil_div(dim, spans), unit);
+    if (ceil_div(dim, width) * width <= round_up(dim, unit) + dim / 16) return width;
+  }
+}
+
+template <class Isa, RowFormat kFormat, int kDim, class Decoder = RowDecoder<Isa, kFormat>>
 void pool_fixed(const Bags& bags, float* sums) {
-  constexpr int kUnit = RowDecoder<Isa, kFormat>::kElements;
-  constexpr int kSpans = ceil_div(kDim, Isa::kRegisters * 3 / 4 * Isa::kLanes);
-  constexpr int kSpan = kSpans == 1 ? kDim : round_up(ceil_div(kDim, kSpans), kUnit);
+  constexpr int kSpan = span_width(kDim, Decoder::kElements, Isa::kRegisters * 3 / 4 * Isa::kLanes);
   for (int64_t bag = 0; bag < bags.count; ++bag, sums += sums_stride(kDim)) {
 #pragma GCC unroll 1
     for (int first = 0; first < kDim; first += kSpan) {
-      pool_span<Isa, kFormat, kSpan>(bags, bag, min(first, kDim - kSpan), sums);
+      pool_span<Isa, kFormat, kSpan, Decoder>(bags, bag, min(first, kDim - kSpan), sums);
     }
   }
 }
