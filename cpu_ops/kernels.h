@@ -14,6 +14,7 @@ struct Kernels {
   const QuantizeKernels& quantize;
   const TbeKernels& tbe;
   const BucketizeKernels& bucketize;
+  const GemmKernels& one_row_floats = floats;  // Where no group has more than one row of x.
 };
 
 extern const GemmKernels kGenericFloats, kAvx2Floats, kZenFloats, kAvx512Floats, kAvx512Bf16Floats,

@@ -15,7 +15,16 @@ from genai_ops.reference.gemm import scaled_product
 
 ROOT = Path(__file__).parent.parent
 INSTRUCTION_SETS = ("generic", "avx2", "avx512", "avx512bf16", "amx")
-VARIANTS = ("generic", "avx2-base", "avx2-zen", "avx512-base", "avx512-vnni", "avx512bf16", "amx")
+VARIANTS = (
+    "generic",
+    "avx2-base",
+    "avx2-zen",
+    "avx512-base",
+    "avx512-vnni",
+    "avx512bf16-base",
+    "avx512bf16-zen",
+    "amx",
+)
 BF16 = torch.bfloat16
 E4M3 = torch.float8_e4m3fn
 FP8 = (E4M3, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)

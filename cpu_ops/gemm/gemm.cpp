@@ -17,6 +17,13 @@ const Block& find_block(const Pass& pass, int64_t Block::* first, int64_t index)
   return std::upper_bound(pass.blocks.begin(), pass.blocks.end(), index, starts_later)[-1];
 }
 
+const GemmKernels& kernels_for(const Kernels& all, Dtype w_dtype,
+                               std::span<const GemmGroup> groups) {
+  if (w_dtype == Dtype::i8) return all.integers;
+  const auto has_several_rows = [](const GemmGroup& group) { return group.m > 1; };
+  return std::ranges::any_of(groups, has_several_rows) ? all.floats : all.one_row_floats;
+}
+
 // Multiplies the widened rows of a block by a range of the rows of w, and writes that part of y.
 class Task {
  public:
@@ -232,9 +239,8 @@ class Task {
 }  // namespace
 
 void gemm(const Kernels& all_kernels, const GemmProblem& problem, const Launch& launch) {
-  const GemmKernels& kernels =
-      problem.w_dtype == Dtype::i8 ? all_kernels.integers : all_kernels.floats;
   const std::vector<GemmGroup> groups = list_groups(problem);
+  const GemmKernels& kernels = kernels_for(all_kernels, problem.w_dtype, groups);
   const Plan plan =
       select(problem, groups, with_choice(kernels.blocking, launch.choice), launch.threads);
   const Workspace workspace(problem, plan, kernels.blocking);

@@ -76,8 +76,7 @@ bool never() { return false; }
 
 // An x86 set keeps its name on other CPUs, so that the same limit works everywhere.
 #if defined(__x86_64__) || defined(GENAI_OPS_EMULATE)
-#define GENAI_X86(floats, integers, quantize, tbe, bucketize, usable) \
-  {floats, integers, quantize, tbe, bucketize}, usable
+#define GENAI_X86(usable, ...) {__VA_ARGS__}, usable
 #else
 #define GENAI_X86(...) \
   {kGenericFloats, kGenericIntegers, kGenericQuantize, kGenericTbe, kGenericBucketize}, never
@@ -90,24 +89,26 @@ const InstructionSet kSets[] = {
      {kGenericFloats, kGenericIntegers, kGenericQuantize, kGenericTbe, kGenericBucketize},
      always},
     {"avx2", "avx2-base",
-     GENAI_X86(kAvx2Floats, kAvx2Integers, kAvx2Quantize, kAvx2Tbe, kAvx2Bucketize, has_avx2)},
+     GENAI_X86(has_avx2, kAvx2Floats, kAvx2Integers, kAvx2Quantize, kAvx2Tbe, kAvx2Bucketize)},
     {"avx2", "avx2-zen",
-     GENAI_X86(kZenFloats, kAvx2Integers, kAvx2Quantize, kAvx2Tbe, kAvx2Bucketize, is_zen)},
+     GENAI_X86(is_zen, kZenFloats, kAvx2Integers, kAvx2Quantize, kAvx2Tbe, kAvx2Bucketize)},
     {"avx512", "avx512-base",
-     GENAI_X86(kAvx512Floats, kAvx512Integers, kAvx512Quantize, kAvx512Tbe, kAvx512Bucketize,
-               has_avx512)},
+     GENAI_X86(has_avx512, kAvx512Floats, kAvx512Integers, kAvx512Quantize, kAvx512Tbe,
+               kAvx512Bucketize)},
     {"avx512", "avx512-vnni",
-     GENAI_X86(kAvx512Floats, kVnniIntegers, kAvx512Quantize, kAvx512Tbe, kAvx512Bucketize,
-               has_vnni)},
-    {"avx512bf16", "avx512bf16",
-     GENAI_X86(kAvx512Bf16Floats, kVnniIntegers, kAvx512Bf16Quantize, kAvx512Tbe, kAvx512Bucketize,
-               has_avx512bf16)},
-    {"avx512bf16", "avx512bf16",
-     GENAI_X86(kAvx512Bf16Floats, kVnniIntegers, kAvx512Bf16Quantize, kZenTbe, kAvx512Bucketize,
-               is_zen_with_bf16)},
+     GENAI_X86(has_vnni, kAvx512Floats, kVnniIntegers, kAvx512Quantize, kAvx512Tbe,
+               kAvx512Bucketize)},
+    // Intel multiplies pairs of bf16 at half the rate of fp32, so they pay only where the time goes
+    // on widening.
+    {"avx512bf16", "avx512bf16-base",
+     GENAI_X86(has_avx512bf16, kAvx512Floats, kVnniIntegers, kAvx512Bf16Quantize, kAvx512Tbe,
+               kAvx512Bucketize, kAvx512Bf16Floats)},
+    {"avx512bf16", "avx512bf16-zen",
+     GENAI_X86(is_zen_with_bf16, kAvx512Bf16Floats, kVnniIntegers, kAvx512Bf16Quantize, kZenTbe,
+               kAvx512Bucketize)},
     {"amx", "amx",
-     GENAI_X86(kAmxFloats, kAmxIntegers, kAvx512Bf16Quantize, kAvx512Tbe, kAvx512Bucketize,
-               has_amx)},
+     GENAI_X86(has_amx, kAmxFloats, kAmxIntegers, kAvx512Bf16Quantize, kAvx512Tbe,
+               kAvx512Bucketize)},
 };
 
 }  // namespace

@@ -47,9 +47,22 @@ def test_the_best_instruction_set_is_found():
 @linux_only
 def test_the_best_variant_is_found():
     words = set(Path("/proc/cpuinfo").read_text().split())
-    variants = {Library(NATIVE, "cpu", name).loaded.variant for name in ("avx2", "avx512")}
+    variants = {Library(NATIVE, "cpu", name).loaded.variant for name in INSTRUCTION_SETS}
     assert ("avx2-zen" in variants) == ({"AuthenticAMD", "avx2", "sha_ni"} <= words)
     assert ("avx512-vnni" in variants) == ("avx512_vnni" in words)
+    assert ("avx512bf16-zen" in variants) == ({"AuthenticAMD", "avx512_bf16"} <= words)
+
+
+@pytest.mark.parametrize(
+    ("variant", "m", "uses_bf16"),
+    [("base", 1, True), ("base", 2, False), ("base", 64, False), ("zen", 64, True)],
+)
+def test_only_zen_multiplies_several_rows_in_bf16(variant, m, uses_bf16):
+    """Intel would take twice as long. The BF16 instructions show by flushing a subnormal."""
+    name = next(name for name in LIBRARIES if name.startswith(f"cpu-avx512bf16-{variant}"))
+    x, w = torch.full((m, 1), 2.0**-130).bfloat16(), torch.full((1, 1), 2.0**100).bfloat16()
+    with genai_ops.use_backend(name):
+        assert (genai_ops.bf16bf16bf16(x, w) == (0 if uses_bf16 else 2.0**-30)).all()
 
 
 @pytest.mark.parametrize("cap", INSTRUCTION_SETS)

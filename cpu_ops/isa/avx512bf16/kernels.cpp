@@ -1,4 +1,4 @@
-// AVX-512 with the BF16 and VBMI instructions: Zen 4 and later.
+// AVX-512 with the BF16 and VBMI instructions: Zen 4, Sapphire Rapids and later.
 #include "cpu_ops/kernels.h"
 #include "cpu_ops/isa/avx512bf16/engine.h"
 #include "cpu_ops/isa/common/gemm_table.h"
