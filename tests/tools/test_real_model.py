@@ -19,7 +19,8 @@ pytestmark = pytest.mark.slow
 class ReferenceLinear(torch.nn.Module):
     def __init__(self, linear):
         super().__init__()
-        self.wq, self.w_scale = reference.quantize_fp8_row(linear.weight.detach())
+        wq, self.w_scale = reference.quantize_fp8_row(linear.weight.detach())
+        self.wq = wq.bfloat16()  # The same values, which torch widens much faster.
         self.bias = linear.bias
 
     def forward(self, x):

@@ -30,21 +30,23 @@ GENAI_INLINE void silu_mul_vectors(const uint8_t* x, const uint8_t* up, uint8_t*
     const F32 n = rounded[i] - kRounder;
     partial[i] = t - n * kLn2High - n * kLn2Low;
   }
-  for (int64_t i = 0; i < count; ++i) {
-    prefetch_l1(up + i * kInBytes + ahead);
-    // Taylor's series to r^6.
-    const F32 r = partial[i], r2 = r * r;
-    const F32 low = r * float(1.0 / 6) + 0.5f;
-    const F32 high = r2 * float(1.0 / 720) + (r * float(1.0 / 120) + float(1.0 / 24));
-    partial[i] = (high * r2 + low) * r2 + r + 1.0f;
-  }
-  for (int64_t i = 0; i < count; ++i) {
-    const F32 power = F32(typename Isa::U32(rounded[i]) << 23);
-    partial[i] = load_floats<Isa, kIn>(x + i * kInBytes) / (partial[i] * power + 1.0f);
-  }
-  for (int64_t i = 0; i < count; ++i) {
-    store_floats<Isa, kOut>(y + i * Isa::kLanes * size_of(kOut),
-                            partial[i] * load_floats<Isa, kIn>(up + i * kInBytes));
+  // The division of one vector runs beside the series of a later one.
+  constexpr int64_t kLag = 4;
+  for (int64_t i = 0; i < count + kLag; ++i) {
+    if (i < count) {
+      prefetch_l1(up + i * kInBytes + ahead);
+      // Taylor's series to r^6.
+      const F32 r = partial[i], r2 = r * r;
+      const F32 low = r * float(1.0 / 6) + 0.5f;
+      const F32 high = r2 * float(1.0 / 720) + (r * float(1.0 / 120) + float(1.0 / 24));
+      partial[i] = (high * r2 + low) * r2 + r + 1.0f;
+    }
+    if (const int64_t j = i - kLag; j >= 0) {
+      const F32 power = F32(typename Isa::U32(rounded[j]) << 23);
+      const F32 silu = load_floats<Isa, kIn>(x + j * kInBytes) / (partial[j] * power + 1.0f);
+      store_floats<Isa, kOut>(y + j * Isa::kLanes * size_of(kOut),
+                              silu * load_floats<Isa, kIn>(up + j * kInBytes));
+    }
   }
 }
 
