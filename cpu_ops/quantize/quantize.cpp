@@ -17,7 +17,8 @@ void quantize_rows(const QuantizeKernels& kernels, const QuantizeProblem& p, int
   const Matrix up = p.by_row.up;
   const Encoder encoder(kernels, up.data ? Dtype::f32 : p.x_dtype, p.q_dtype, p.recipe, p.amax_cap,
                         p.seed);
-  const int64_t product_bytes = up.data ? round_up(p.columns * sizeof(float), kCacheLine) : 0;
+  const int64_t product_bytes =
+      up.data ? round_up(p.columns * sizeof(float), kCacheLine) + kThreadGapBytes : 0;
   const Scratch products(threads * product_bytes);
   run_team(p.rows > 1 ? threads : 1, [&](Worker worker) {
     for (int64_t row = worker.share_begin(p.rows), end = worker.share_end(p.rows); row < end;

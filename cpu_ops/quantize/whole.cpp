@@ -79,10 +79,11 @@ void quantize_tensor(const Encoder& encoder, const QuantizeProblem& p, int threa
 void quantize_columns(const Encoder& encoder, const QuantizeProblem& p, int threads) {
   if (p.columns == 0) return;
   const int64_t padded = round_up(p.columns, kWidestVector);
-  const Scratch scratch((threads + 1) * padded * sizeof(float));
+  const int64_t stride = padded + kThreadGapBytes / sizeof(float);
+  const Scratch scratch((threads + 1) * stride * sizeof(float));
   float* const factors = reinterpret_cast<float*>(scratch.data());
   float* const found =
-      factors + padded;  // A row for each thread; the first then takes the largest.
+      factors + stride;  // A row for each thread; the first then takes the largest.
   run_team(threads, [&](Worker worker) {
     const int64_t first = worker.share_begin(p.rows);
     const Tile share{{p.x.row(first), p.x.row_bytes},
@@ -90,12 +91,12 @@ void quantize_columns(const Encoder& encoder, const QuantizeProblem& p, int thre
                      worker.share_end(p.rows) - first,
                      p.columns,
                      p.x.row_bytes};
-    std::fill_n(found + worker.index * padded, padded, 0.0f);
-    encoder.scan(share, 1, found + worker.index * padded);
+    std::fill_n(found + worker.index * stride, padded, 0.0f);
+    encoder.scan(share, 1, found + worker.index * stride);
     worker.wait_for_team();
     for (int64_t i = worker.share_begin(padded), end = worker.share_end(padded); i < end; ++i) {
       for (int other = 1; other < worker.team_size; ++other) {
-        found[i] = larger(found[i], found[other * padded + i]);
+        found[i] = larger(found[i], found[other * stride + i]);
       }
       factors[i] = encoder.factor(found[i]);
       if (i < p.columns) p.scale.set(0, i, encoder.scale(factors[i]));
