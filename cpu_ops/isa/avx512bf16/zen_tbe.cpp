@@ -1,8 +1,6 @@
 // INT8 pooling on Zen, which multiplies fp32 subnormals at full speed. A code that is alone in its
 // lane is already the fp32 for its value times 2^-149, so it needs no conversion. Intel would take
 // a microcode assist for each.
-#include <iterator>
-
 #include "cpu_ops/isa/avx512/primitives.h"
 #include "cpu_ops/isa/common/subnormals.h"
 #include "cpu_ops/isa/common/tbe_kernels.h"
@@ -60,23 +58,20 @@ void pool_subnormals(const Bags& bags, float* sums) {
   pool_fixed<Avx512, RowFormat::i8, kDim, SubnormalDecoder>(bags, sums);
 }
 
-template <size_t kIndex = 0>
 PoolKernel pool(RowFormat format, int dim) {
-  if constexpr (kIndex == std::size(kCommonWidths)) {
-    return kAvx512Tbe.pool(format, dim);
-  } else {
-    constexpr int kDim = kCommonWidths[kIndex];
+  const PoolKernel kernel = kernel_for_width<kCommonWidths>(dim, []<int kDim>() -> PoolKernel {
     // At other widths, the longer unit would do more work over again than it saves.
     if constexpr (round_up(kDim, Avx512::kLanes) % SubnormalDecoder::kElements == 0) {
-      if (format == RowFormat::i8 && dim == kDim) return pool_subnormals<kDim>;
+      return pool_subnormals<kDim>;
     }
-    return pool<kIndex + 1>(format, dim);
-  }
+    return nullptr;
+  });
+  return format == RowFormat::i8 && kernel ? kernel : kAvx512Tbe.pool(format, dim);
 }
 
 }  // namespace
 
-constinit const TbeKernels kZenTbe{pool<>,
+constinit const TbeKernels kZenTbe{pool,
                                    [](auto... arguments) { return kAvx512Tbe.copy(arguments...); },
                                    [](auto... arguments) { kAvx512Tbe.finish(arguments...); }};
 

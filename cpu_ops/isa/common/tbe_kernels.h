@@ -154,6 +154,17 @@ void finish_as(const Bags& bags, const float* sums, bool takes_mean, Matrix y) {
   }
 }
 
+// What `pick<dim>()` gives, or null if `dim` is none of `kWidths`.
+template <const auto& kWidths, size_t kIndex = 0>
+PoolKernel kernel_for_width(int dim, auto pick) {
+  if constexpr (kIndex == sizeof(kWidths) / sizeof(int)) {
+    return nullptr;
+  } else {
+    return dim == kWidths[kIndex] ? pick.template operator()<kWidths[kIndex]>()
+                                  : kernel_for_width<kWidths, kIndex + 1>(dim, pick);
+  }
+}
+
 template <class Isa, class Narrow>
 struct TbeTable {
   template <class Visit>
@@ -163,16 +174,12 @@ struct TbeTable {
     }(std::make_integer_sequence<int, kRowFormats>{});
   }
 
-  template <RowFormat kFormat, const auto& kWidths, size_t kIndex = 0>
+  template <RowFormat kFormat, const auto& kWidths>
   static PoolKernel fixed(int dim) {
-    if constexpr (kIndex == sizeof(kWidths) / sizeof(int)) {
-      return nullptr;
-    } else {
-      constexpr int kDim = kWidths[kIndex];
+    return kernel_for_width<kWidths>(dim, []<int kDim>() -> PoolKernel {
       using Fitting = std::conditional_t<(kDim < RowDecoder<Isa, kFormat>::kElements), Narrow, Isa>;
-      return dim == kDim ? pool_fixed<Fitting, kFormat, kDim>
-                         : fixed<kFormat, kWidths, kIndex + 1>(dim);
-    }
+      return pool_fixed<Fitting, kFormat, kDim>;
+    });
   }
 
   static PoolKernel pool(RowFormat format, int dim) {
