@@ -1,7 +1,7 @@
-"""Reading a file within a limit, and writing one whole or not at all."""
+"""Reading a file within a limit, and keeping a command's output off its input."""
 
 import os
-import secrets
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -20,14 +20,16 @@ def read_limited(path: Path, most_mib: int) -> bytes:
     return data
 
 
-def write_atomically(path: Path, text: str) -> None:
-    path = path.resolve()  # A link stays one.
-    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
-    try:
-        with draft.open("x", encoding="utf-8", errors="replace", newline="") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def is_same_file(first: Path, second: Path) -> bool:
+    """Under any spelling or link, and whether or not they exist yet."""
+    first, second = Path(os.path.realpath(first)), Path(os.path.realpath(second))
+    return first == second or (first.exists() and second.exists() and first.samefile(second))
+
+
+def refuse_to_overwrite(option: str, output: Path, others: Iterable[Path]) -> None:
+    for other in others:
+        if is_same_file(output, other):
+            raise BadFileError(
+                f"{option} is {output}, which would overwrite {other}; "
+                "a command's inputs and outputs must name different files"
+            )

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from genai_ops import _core
-from genai_ops._files import BadFileError, read_limited, write_atomically
+from genai_ops._atomic import write_atomically
+from genai_ops._files import BadFileError, read_limited
 
 VERSION, LARGEST_MIB = 1, 16
 Devices = dict[str, dict[str, dict[str, str]]]
