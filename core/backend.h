@@ -10,13 +10,13 @@
 namespace genai_ops {
 
 // Raise this with any change to this file or to the descriptors.
-inline constexpr int32_t kBackendAbi = 3;
+inline constexpr int32_t kBackendAbi = 4;
 
 // Where a call runs.
 struct Launch {
   const void* target;             // Backend::target.
   int32_t threads;                // How many host threads the call may use.
-  int32_t* clamp_flag = nullptr;  // On the device. A kernel that clamps a count sets it to 1.
+  int32_t* clamp_flag = nullptr;  // A CPU kernel that clamps a count sets it to 1.
   const char* choice = "";        // One of Backend::choices, to use wherever it can run.
 
   // The rest is for GPUs.
@@ -32,6 +32,11 @@ struct Launch {
 template <class Problem>
 using Entry = const char* (*)(const Launch*, const Problem*);
 
+// A GPU back end keeps a clamp flag on each device. This waits for the stream, and clears the flag.
+struct ClampFlagQuery {
+  int32_t* was_set;
+};
+
 struct Backend {
   const void* target;       // The back end's own state for the instruction set or architecture.
   const char* target_name;  // Such as "avx512".
@@ -46,6 +51,7 @@ struct Backend {
   Entry<TbeProblem> tbe;
   Entry<BucketizeProblem> bucketize;
   Entry<PermuteProblem> bucketized_permute;
+  Entry<ClampFlagQuery> take_clamp_flag = nullptr;  // Null on a CPU.
 };
 
 // The one exported symbol. It fills `backend` for the best usable target up to `limit`, where ""

@@ -52,7 +52,9 @@ Tensor Call::tensor(nb::handle object, const char* name, Dtypes allowed, const c
     raise(PyExc_TypeError, name + (" has dtype " + text_of(object.attr("dtype"))) +
                                ", but must be " + choices(allowed) + dtype_hint);
   }
-  if (!tensor.data() && tensor.count() > 0) fail(tensor.label() + " has no memory behind it");
+  if (!tensor.fits_its_storage()) {
+    fail(tensor.label() + " has no memory behind it: its storage was freed or shrunk");
+  }
   if (!tensor.is_cpu() && reinterpret_cast<uintptr_t>(tensor.data()) % size_of(tensor.dtype())) {
     fail(tensor.label() + " starts at an address that is not a multiple of its elements' size");
   }

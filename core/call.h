@@ -16,6 +16,7 @@ using Dtypes = std::span<const Dtype>;
 inline constexpr Dtype kFp8[] = {Dtype::e4m3fn, Dtype::e4m3fnuz, Dtype::e5m2, Dtype::e5m2fnuz};
 inline constexpr Dtype kFloats[] = {Dtype::bf16, Dtype::f16, Dtype::f32};
 inline constexpr Dtype kBf16[] = {Dtype::bf16};
+inline constexpr Dtype kHalves[] = {Dtype::bf16, Dtype::f16};
 inline constexpr Dtype kInt8[] = {Dtype::i8};
 inline constexpr Dtype kBytes[] = {Dtype::u8};
 inline constexpr Dtype kF32[] = {Dtype::f32};

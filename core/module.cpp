@@ -21,6 +21,9 @@ NB_MODULE(_core, module) {
       .def_prop_ro("threaded", [](const OpenBackend& backend) { return backend.threaded != 0; });
   module.def("open_backend", open_backend);
   module.def("set_backend_resolver", set_backend_resolver);
+  module.def("take_clamp_flag", [](nb::object route) {
+    return Route(std::move(route), nb::none()).take_clamp_flag();
+  });
   module.attr("PACK_ROWS") = kPackRows;
   module.attr("PACK_DEPTH") = kPackDepth;
   module.attr("PADDED_DEPTH") = kPaddedDepth;

@@ -25,6 +25,7 @@ struct Recipe {
 };
 
 inline constexpr Recipe kDividingRecipe{false, 1.0f / 512};
+inline constexpr Recipe kLowFloorDividingRecipe{false, 1e-12f};
 inline constexpr Recipe kMultiplyingRecipe{true, 1e-12f};
 
 // ---- GEMM
@@ -84,6 +85,12 @@ struct Split {
   int64_t x_step, w_step, y_step, x_scale_step, w_scale_step, bias_step;
 };
 
+// How the caller wants a GPU to share out the work. Neither field changes a result.
+struct Parallelism {
+  int32_t max_units = 0;  // The multiprocessors that it may occupy, or 0 for all.
+  int32_t split_k = 1;    // Slices of K that run side by side. Only one int8 group may have more.
+};
+
 // Every GEMM op lowers to a list of groups that share their types.
 struct GemmProblem {
   Dtype x_dtype, w_dtype, y_dtype, bias_dtype;  // int8 operands are summed in int32.
@@ -97,6 +104,7 @@ struct GemmProblem {
   // Quantize x to w_dtype first, with a scale for each block, instead of reading x_scale.
   const Recipe* quantize_x = nullptr;
   bool fast_accum = true;  // Allows a GPU's reduced-precision accumulation.
+  Parallelism parallelism;
   const GemmGroup* groups;
   int64_t group_count;
   const Split* split = nullptr;  // Applies to the one group.

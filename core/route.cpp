@@ -41,17 +41,16 @@ Route::Route(nb::object resolved, nb::handle tensor)
   if (const nb::handle dtype = next(); !dtype.is_none()) fp8 = dtype_of(dtype);
   launch_.device = nb::cast<int32_t>(next());
   launch_.stream = reinterpret_cast<void*>(nb::cast<uintptr_t>(next()));
-  clamp_flag_ = nb::borrow(next());
-  if (!clamp_flag_.is_none()) {
-    launch_.clamp_flag =
-        reinterpret_cast<int32_t*>(nb::cast<uintptr_t>(clamp_flag_.attr("data_ptr")()));
-  }
   hides_counts = nb::cast<bool>(next());
   can_wait = nb::cast<bool>(next());
   debug = nb::cast<bool>(next()) && can_wait;
   launch_.choice = callers_choice_ = nb::cast<const char*>(next());
   launch_.allocate = allocate;
-  launch_.warn = [](void* route, const char* text) { static_cast<Route*>(route)->warning = text; };
+  launch_.warn = [](void* route, const char* text) {
+    std::string& warning = static_cast<Route*>(route)->warning;
+    if (warning.find(text) == std::string::npos)
+      warning += (warning.empty() ? "" : "; ") + std::string(text);
+  };
   launch_.caller = this;
 }
 
@@ -76,8 +75,14 @@ uint8_t* Route::allocate(void* route, int64_t bytes) {
 
 bool Route::take_clamp_flag() {
   if (!is_gpu()) return std::exchange(host_flag_, 0);
-  const bool was_set = nb::cast<int>(clamp_flag_.attr("item")());
-  if (was_set) clamp_flag_.attr("zero_")();
+  int32_t was_set = 0;
+  const ClampFlagQuery query{&was_set};
+  const char* error;
+  {
+    const nb::gil_scoped_release unlocked;
+    error = backend->take_clamp_flag(&launch_, &query);
+  }
+  if (error) throw_python(PyExc_RuntimeError, error);
   return was_set;
 }
 

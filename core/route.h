@@ -40,7 +40,7 @@ class Route {
 
   // Waits for the device, and clears the flag.
   bool take_clamp_flag();
-  bool is_gpu() const { return launch_.clamp_flag != &host_flag_; }
+  bool is_gpu() const { return backend->take_clamp_flag != nullptr; }
 
   const OpenBackend* backend;
   Dtype fp8;                  // What the quantizers give by default.
@@ -52,7 +52,7 @@ class Route {
   void choose_for(std::string problem);
   static uint8_t* allocate(void* route, int64_t bytes);
 
-  nb::object resolved_, clamp_flag_;
+  nb::object resolved_;
   nb::handle tensor_;
   Launch launch_;
   const char* callers_choice_ = "";

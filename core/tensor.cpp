@@ -11,6 +11,7 @@ namespace {
 struct {
   nb::handle tensor_type, get_num_threads, dtypes[size_t(Dtype::other)];
   nb::handle dtype, is_cpu, shape, stride, data_ptr, new_empty, dtype_keyword;
+  nb::handle untyped_storage, nbytes, storage_offset;
 } torch;
 
 nb::object checked(PyObject* result) {
@@ -64,6 +65,9 @@ void import_torch() {
   torch.stride = intern("stride");
   torch.data_ptr = intern("data_ptr");
   torch.new_empty = intern("new_empty");
+  torch.untyped_storage = intern("untyped_storage");
+  torch.nbytes = intern("nbytes");
+  torch.storage_offset = intern("storage_offset");
   torch.dtype_keyword = nb::make_tuple(torch.dtype).release();
 }
 
@@ -146,6 +150,14 @@ const uint8_t* Tensor::end() const {
   return data_ + bytes;
 }
 
+bool Tensor::fits_its_storage() const {
+  if (count() == 0) return true;
+  const nb::object storage = call_method(object_, torch.untyped_storage);
+  const int64_t held = nb::cast<int64_t>(call_method(storage, torch.nbytes));
+  const int64_t first = nb::cast<int64_t>(call_method(object_, torch.storage_offset));
+  return data_ && end() - data_ <= held - first * size_of(dtype_);
+}
+
 bool Tensor::may_overlap(const Tensor& other) const {
   return std::less()(data_, other.end()) && std::less()(other.data_, end());
 }
@@ -168,10 +180,17 @@ bool Tensor::overlaps_itself() const {
 
 Tensor Tensor::new_empty(const Shape& shape, Dtype dtype, const char* name) const {
   const nb::object sizes = to_tuple(shape);
-  PyObject* arguments[] = {object_.ptr(), sizes.ptr(), torch.dtypes[size_t(dtype)].ptr()};
+  // Torch parses new_empty(2, 3) half a microsecond faster than new_empty((2, 3)).
+  constexpr size_t kMostSpread = 4;
+  const bool is_spread = !shape.empty() && shape.size() <= kMostSpread;
+  PyObject* arguments[kMostSpread + 2] = {object_.ptr(), sizes.ptr()};
+  const size_t count = 1 + (is_spread ? shape.size() : 1);
+  for (size_t i = 1; is_spread && i < count; ++i)
+    arguments[i] = PyTuple_GET_ITEM(sizes.ptr(), i - 1);
+  arguments[count] = torch.dtypes[size_t(dtype)].ptr();
   Tensor result;
-  result.object_ = checked(
-      PyObject_VectorcallMethod(torch.new_empty.ptr(), arguments, 2, torch.dtype_keyword.ptr()));
+  result.object_ = checked(PyObject_VectorcallMethod(torch.new_empty.ptr(), arguments, count,
+                                                     torch.dtype_keyword.ptr()));
   result.name_ = name;
   result.dtype_ = dtype;
   result.is_cpu_ = is_cpu_;

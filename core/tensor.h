@@ -58,6 +58,8 @@ class Tensor {
   uint8_t* flat();
 
   bool is_contiguous() const;
+  // False once `untyped_storage().resize_()` has taken memory from under it, as FSDP does.
+  bool fits_its_storage() const;
   bool may_overlap(const Tensor& other) const;
   bool overlaps_itself() const;
 

@@ -15,6 +15,7 @@ struct Kernels {
   const TbeKernels& tbe;
   const BucketizeKernels& bucketize;
   const GemmKernels& one_row_floats = floats;  // Where no group has more than one row of x.
+  const GemmKernels& fp16 = floats;            // For fp16 operands, which need words of fp32.
 };
 
 extern const GemmKernels kGenericFloats, kAvx2Floats, kZenFloats, kAvx512Floats, kAvx512Bf16Floats,

@@ -43,6 +43,12 @@ def logits(model):
         return model(torch.arange(3, 90, 7)[None]).logits.float()
 
 
+def files_in(folder):
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
+
+
 def distance(actual, expected):
     return float((actual.float() - expected.float()).norm() / expected.float().norm())
 

@@ -10,9 +10,10 @@ Gemm Gemm::fp8(Call& call, nb::handle xq, nb::handle wq) {
   return Gemm(call, std::move(x), call.tensor(wq, "WQ", kFp8));
 }
 
-Gemm Gemm::bf16(Call& call, nb::handle x_object, nb::handle w) {
-  Tensor x = call.tensor(x_object, "X", kBf16);
-  return Gemm(call, std::move(x), call.tensor(w, "W", kBf16));
+Gemm Gemm::halves(Call& call, nb::handle x_object, nb::handle w) {
+  Tensor x = call.tensor(x_object, "X", kHalves);
+  const Dtype dtype = x.dtype();
+  return Gemm(call, std::move(x), call.tensor(w, "W", {&dtype, 1}, ", as X is"));
 }
 
 std::string Gemm::w_label() const {

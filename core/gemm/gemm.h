@@ -11,8 +11,8 @@ class Gemm {
   Gemm(Call& call, Tensor x, Tensor w);
   // FP8 operands named XQ and WQ.
   static Gemm fp8(Call& call, nb::handle xq, nb::handle wq);
-  // bf16 operands named X and W.
-  static Gemm bf16(Call& call, nb::handle x, nb::handle w);
+  // Operands named X and W, both bf16 or both fp16.
+  static Gemm halves(Call& call, nb::handle x, nb::handle w);
 
   const Tensor& x() const { return x_; }
   const Tensor& w() const { return w_; }
@@ -37,8 +37,8 @@ class Gemm {
   Gemm& bias(nb::handle bias);
 
   nb::object run(Dtype y_dtype);
-  // Checks a bf16 tensor of the caller's, and writes into it.
-  void run_into(nb::handle output, const char* name);
+  // Checks a tensor of the caller's, and writes into it.
+  void run_into(nb::handle output, const char* name, Dtype y_dtype = Dtype::bf16);
 
   // For ops that launch several at once: the group that writes to `y`, and the types to match.
   GemmGroup lower(Matrix y, Dtype y_dtype);

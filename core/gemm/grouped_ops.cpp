@@ -10,9 +10,9 @@ namespace {
 using nb::handle;
 
 // A torch kernel may not return its argument, so it returns None when it is given a tensor to fill.
-nb::object run_or_fill(Gemm& gemm, handle output, const char* name) {
-  if (output.is_none()) return gemm.run(Dtype::bf16);
-  gemm.run_into(output, name);
+nb::object run_or_fill(Gemm& gemm, handle output, const char* name, Dtype y_dtype = Dtype::bf16) {
+  if (output.is_none()) return gemm.run(y_dtype);
+  gemm.run_into(output, name, y_dtype);
   return nb::none();
 }
 
@@ -51,14 +51,16 @@ void grouped_mm(handle xq, handle wq, handle x_scale, handle w_scale, handle off
 nb::object stacked_bf16(handle x, handle w, handle m_sizes, handle out,
                         std::optional<int64_t> num_sms) {
   Call call("bf16bf16bf16_grouped_stacked");
-  Gemm gemm = Gemm::bf16(call, x, w);
+  Gemm gemm = Gemm::halves(call, x, w);
   if (num_sms) call.require_positive(*num_sms, "num_sms");
-  return run_or_fill(gemm.stacked(m_sizes), out, "out");
+  gemm.problem.parallelism.max_units = num_sms.value_or(0);
+  return run_or_fill(gemm.stacked(m_sizes), out, "out", gemm.x().dtype());
 }
 
 nb::object dynamic_bf16(handle x, handle w, handle valid_rows) {
   Call call("bf16bf16bf16_grouped_dynamic");
-  return Gemm::bf16(call, x, w).padded(valid_rows, true).run(Dtype::bf16);
+  Gemm gemm = Gemm::halves(call, x, w);
+  return gemm.padded(valid_rows, true).run(gemm.x().dtype());
 }
 
 }  // namespace

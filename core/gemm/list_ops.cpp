@@ -55,12 +55,17 @@ void launch(const Call& call, const Gemms& gemms, const std::vector<GemmGroup>& 
   call.launch(&Backend::gemm, problem);
 }
 
+// FP8 operands give bf16, and 16-bit ones their own type.
+Dtype result_dtype(const Gemm& gemm) {
+  return is_fp8(gemm.x().dtype()) ? Dtype::bf16 : gemm.x().dtype();
+}
+
 nb::object run_apart(const Call& call, Gemms& gemms, const char*) {
   nb::list results;
   std::vector<GemmGroup> groups;
   for (Gemm& gemm : gemms) {
-    Tensor y = gemm.x().new_empty(gemm.y_shape(), Dtype::bf16, "output");
-    groups.push_back(gemm.lower(y.matrix(), Dtype::bf16));
+    Tensor y = gemm.x().new_empty(gemm.y_shape(), result_dtype(gemm), "output");
+    groups.push_back(gemm.lower(y.matrix(), y.dtype()));
     results.append(y.object());
   }
   if (!gemms.empty()) launch(call, gemms, groups);
@@ -77,11 +82,11 @@ nb::object run_joined(const Call& call, Gemms& gemms, const char* first_list) {
     }
     rows += gemm.group.m;
   }
-  Tensor y = gemms[0].x().new_empty({rows, gemms[0].group.n}, Dtype::bf16, "output");
+  Tensor y = gemms[0].x().new_empty({rows, gemms[0].group.n}, result_dtype(gemms[0]), "output");
   Matrix part = y.matrix();
   std::vector<GemmGroup> groups;
   for (Gemm& gemm : gemms) {
-    groups.push_back(gemm.lower(part, Dtype::bf16));
+    groups.push_back(gemm.lower(part, y.dtype()));
     part.data = part.row(gemm.group.m);
   }
   launch(call, gemms, groups);
@@ -115,7 +120,9 @@ void bind_bf16(nb::module_& module, const char* op, Runner run) {
       op,
       [=](nb::list x, nb::list w) {
         Call call(op);
-        Gemms gemms = read_operands(call, {call, x, "X", kBf16}, {call, w, "W", kBf16}, x.size());
+        ListReader xs(call, x, "X", kHalves);
+        const Dtype dtype = x.size() ? xs.read(0).dtype() : Dtype::bf16;
+        Gemms gemms = read_operands(call, xs, {call, w, "W", {&dtype, 1}}, x.size());
         return run(call, gemms, "X");
       },
       required("X"), required("W"));

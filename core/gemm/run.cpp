@@ -41,8 +41,8 @@ nb::object Gemm::run(Dtype y_dtype) {
   return y.object();
 }
 
-void Gemm::run_into(nb::handle output, const char* name) {
-  Tensor y = call_.tensor(output, name, kBf16);
+void Gemm::run_into(nb::handle output, const char* name, Dtype y_dtype) {
+  Tensor y = call_.tensor(output, name, {&y_dtype, 1});
   if (y.shape() != y_shape_) {
     call_.fail_shape(y, x_.label() + " and " + w_.label() + " give " + to_text(y_shape_));
   }
@@ -59,7 +59,7 @@ void Gemm::run_into(nb::handle output, const char* name) {
     aliased |= *input && y.may_overlap(**input);
   }
   if (aliased || !y.as_matrix(y_by_group_)) {
-    Tensor stand_in = y.new_empty(y_shape_, Dtype::bf16, name);
+    Tensor stand_in = y.new_empty(y_shape_, y_dtype, name);
     if (sizes_) stand_in.object().attr("copy_")(output);  // The groups may not cover it all.
     launch(stand_in);
     output.attr("copy_")(stand_in.object());

@@ -110,11 +110,18 @@ Gemm& Gemm::stacked_groupwise_scales(nb::handle x_scale, nb::handle w_scale) {
 Gemm& Gemm::bias(nb::handle bias) {
   bias_ = call_.optional_tensor(bias, "bias", kFloats);
   if (!bias_) return *this;
-  const bool by_group = split_ && bias_->shape() == Shape{split_->count, group.n};
-  if (!by_group && bias_->shape() != Shape{group.n}) {
+  // Callers add sizes of 1 to make it broadcast, as in [B, 1, N], or flatten it.
+  const int64_t groups = split_ ? split_->count : 1, dims = bias_->dims();
+  const bool has_rows = dims > 0 && bias_->size(-1) == group.n;
+  const bool shared = has_rows && bias_->rows() == 1;
+  const bool by_group = !shared && split_ &&
+                        (has_rows ? bias_->size(0) == groups && bias_->rows() == groups
+                                  : bias_->shape() == Shape{groups * group.n});
+  if (!shared && !by_group) {
     call_.fail_shape(*bias_, w_label() + " needs " + to_text(Shape{group.n}) +
-                                 (split_ ? " or " + to_text(Shape{split_->count, group.n}) : ""));
+                                 (split_ ? " or " + to_text(Shape{groups, group.n}) : ""));
   }
+  if (!has_rows) bias_ = bias_->reshaped({groups, group.n});
   const Matrix rows = bias_->matrix();
   group.bias = rows.data;
   if (by_group) split_->bias_step = rows.row_bytes;

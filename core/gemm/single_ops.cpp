@@ -11,6 +11,7 @@ Gemm int8(Call& call, handle xq, handle wq, int64_t split_k) {
   Tensor x = call.tensor(xq, "XQ", kInt8);
   Gemm gemm(call, std::move(x), call.tensor(wq, "WQ", kInt8));
   call.require_positive(split_k, "split_k");
+  gemm.problem.parallelism.split_k = split_k;
   if (gemm.plain().group.k > INT32_MAX / (128 * 128)) {
     call.warn(gemm.w().label() + " has a K of 2^17 or more, so its int32 sums can wrap around");
   }
@@ -97,9 +98,9 @@ nb::object weight_only(handle x_object, handle wq, handle w_scale, handle bias) 
 
 nb::object dense(handle x, handle w, handle bias) {
   Call call("bf16bf16bf16");
-  Gemm gemm = Gemm::bf16(call, x, w);
+  Gemm gemm = Gemm::halves(call, x, w);
   call.require_dims(gemm.w(), 2, 3, "[N, K] or [B, N, K]");
-  return (gemm.w().dims() == 3 ? gemm.batched() : gemm.plain()).bias(bias).run(Dtype::bf16);
+  return (gemm.w().dims() == 3 ? gemm.batched() : gemm.plain()).bias(bias).run(gemm.x().dtype());
 }
 
 }  // namespace

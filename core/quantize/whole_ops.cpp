@@ -9,8 +9,9 @@ using nb::handle;
 
 // The per-tensor op, or one half of it.
 struct PerTensor : Quantize {
-  PerTensor(Call& call, const Tensor& x, handle bs, bool finds_scale, bool encodes)
-      : Quantize(call, x, Granularity::tensor, kDividingRecipe),
+  PerTensor(Call& call, const Tensor& x, handle bs, bool finds_scale, bool encodes,
+            Recipe recipe = kDividingRecipe)
+      : Quantize(call, x, Granularity::tensor, recipe),
         batch(call.optional_tensor(bs, "bs", kIndices)) {
     problem.by_tensor = {finds_scale, encodes, {}, 0};
     if (!batch) return;
@@ -23,22 +24,25 @@ struct PerTensor : Quantize {
   std::optional<Tensor> batch;
 };
 
-Quantized per_tensor(const char* op, handle input, handle bs, handle scale_ub, bool stochastic) {
+Quantized per_tensor(const char* op, Recipe recipe, handle input, handle bs, handle scale_ub,
+                     bool stochastic) {
   Call call(op);
   const Tensor x = call.tensor(input, "input", kFloats);
-  PerTensor quantize(call, x, bs, true, true);
+  PerTensor quantize(call, x, bs, true, true, recipe);
   quantize.cap(scale_ub);
   if (stochastic) quantize.round_randomly();
   return quantize.run(x.shape(), {});
 }
 
 nb::list quantize_fp8_per_tensor(handle input, handle bs, handle scale_ub, bool stochastic) {
-  return per_tensor("quantize_fp8_per_tensor", input, bs, scale_ub, stochastic).list();
+  return per_tensor("quantize_fp8_per_tensor", kDividingRecipe, input, bs, scale_ub, stochastic)
+      .list();
 }
 
 nb::tuple quantize_fp8_tensor(handle input, handle bs, handle scale_ub, bool stochastic,
                               bool /*use_triton*/) {
-  return per_tensor("quantize_fp8_tensor", input, bs, scale_ub, stochastic).tuple();
+  return per_tensor("quantize_fp8_tensor", kLowFloorDividingRecipe, input, bs, scale_ub, stochastic)
+      .tuple();
 }
 
 nb::object get_scale(handle input, handle bs, handle scale_ub) {

@@ -105,10 +105,10 @@ const InstructionSet kSets[] = {
                kAvx512Bucketize, kAvx512Bf16Floats)},
     {"avx512bf16", "avx512bf16-zen",
      GENAI_X86(is_zen_with_bf16, kAvx512Bf16Floats, kVnniIntegers, kAvx512Bf16Quantize, kZenTbe,
-               kAvx512Bucketize)},
+               kAvx512Bucketize, kAvx512Bf16Floats, kAvx512Floats)},
     {"amx", "amx",
-     GENAI_X86(has_amx, kAmxFloats, kAmxIntegers, kAvx512Bf16Quantize, kAvx512Tbe,
-               kAvx512Bucketize)},
+     GENAI_X86(has_amx, kAmxFloats, kAmxIntegers, kAvx512Bf16Quantize, kAvx512Tbe, kAvx512Bucketize,
+               kAmxFloats, kAvx512Floats)},
 };
 
 }  // namespace

@@ -1,5 +1,7 @@
 """FP8, BF16 and INT8 GEMM, quantization and embedding kernels behind one thin API."""
 
+from genai_ops import _startup  # noqa: F401  # isort: skip  # Before anything that is slow to import.
+
 from importlib.metadata import version
 
 from genai_ops import compat, nn, reference, tbe

@@ -47,7 +47,6 @@ class Route(NamedTuple):
     fp8: torch.dtype | None
     device: int = 0
     stream: int = 0
-    clamp_flag: Tensor | None = None
     hides_counts: bool = False
     can_wait: bool = True
     debug: bool = False
@@ -125,14 +124,9 @@ def default_fp8(device: torch.device | str = "cpu") -> torch.dtype:
 
 def counts_were_clamped(device: torch.device | str) -> bool:
     """Whether a kernel has clamped a bad size or count since this was last asked. It waits."""
-    device = torch.empty(0, device=device).device
-    library = library_for(device)
-    if not isinstance(library, GpuLibrary):
-        return False
-    flag = library.clamp_flag(device)
-    was_set = bool(flag)
-    flag.zero_()
-    return was_set
+    probe = torch.empty(0, device=device)
+    route = backend_for(probe)
+    return isinstance(route, Route) and _core.take_clamp_flag(route)
 
 
 def backend_for(tensor: Tensor) -> _core.Backend | Route | str:
@@ -156,9 +150,8 @@ def backend_for(tensor: Tensor) -> _core.Backend | Route | str:
         backend,
         settings.fp8,
         *library.place(device),
-        library.clamp_flag(device),
         library.hides_counts,
-        library.can_wait(),
+        library.can_wait(device),
         settings.debug,
         settings.kernel,
     )

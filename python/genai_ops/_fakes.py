@@ -14,8 +14,12 @@ def no_result(*_: Any) -> None:
     """For the ops that only write to an argument."""
 
 
+def _result_dtype(x: Tensor) -> torch.dtype:
+    return torch.float16 if x.dtype == torch.float16 else torch.bfloat16
+
+
 def _product(x: Tensor, w: Tensor, *_: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], w.shape[-2]), dtype=torch.bfloat16)
+    return x.new_empty((*x.shape[:-1], w.shape[-2]), dtype=_result_dtype(x))
 
 
 def _fp16_product(x: Tensor, w: Tensor, *_: Any) -> Tensor:
@@ -27,7 +31,7 @@ def _products(xs: list[Tensor], ws: list[Tensor], *_: Any) -> list[Tensor]:
 
 
 def _joined_products(xs: list[Tensor], ws: list[Tensor], *_: Any) -> Tensor:
-    return xs[0].new_empty((sum(map(_rows, xs)), ws[0].shape[0]), dtype=torch.bfloat16)
+    return xs[0].new_empty((sum(map(_rows, xs)), ws[0].shape[0]), dtype=_result_dtype(xs[0]))
 
 
 f8f8bf16_rowwise = f8f8bf16_rowwise_preshuffle = f8f8bf16_rowwise_batched = _product

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from genai_ops import _core
 from genai_ops._host import cpu_name
@@ -23,6 +22,7 @@ FOLDER = Path(_core.__file__).parent
 # `genai-ops bump` tries another build's libraries this way.
 GPU_FOLDER = Path(os.environ.get("GENAI_OPS_GPU_LIBRARIES") or FOLDER)
 AMD_ARCHITECTURES = ("gfx942", "gfx950")
+_OLDEST_HIP_RUNTIME = (6, 3)  # An older one cannot load version 6 code objects.
 
 
 @cache
@@ -34,8 +34,10 @@ def build_record() -> dict[str, dict[str, Any]]:
 def _why_not_built(what: str, back_end: str = "ck", architecture: str = "") -> str:
     record = build_record()[back_end]
     excluded = record.get("excluded", {}).get(f"{architecture}/*")
-    reason = record.get(
-        "missing", f"the pin excludes it ({excluded})" if excluded else "the build left it out"
+    reason = (
+        record.get("missing")
+        or record.get("refused", {}).get(architecture)
+        or (f"the pin excludes it ({excluded})" if excluded else "the build left it out")
     )
     page = "amd" if back_end == "ck" else "nvidia"
     return f"{what} is not installed, since {reason}; see docs/{page}.md to build it"
@@ -98,20 +100,17 @@ class GpuLibrary(Library):
 
     hides_counts: bool = True
     """False lets the core check counts first, which takes them being on the host."""
-    _flags: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
 
     def place(self, device: torch.device) -> tuple[int, int]:
         """The device's number, and torch's current stream there."""
         return device.index, torch.cuda.current_stream(device).cuda_stream
 
-    def can_wait(self) -> bool:
-        return not torch.cuda.is_current_stream_capturing()
-
-    def clamp_flag(self, device: torch.device) -> Tensor:
-        if device not in self._flags:
-            with torch.inference_mode(False):
-                self._flags.setdefault(device, torch.zeros((), dtype=torch.int32, device=device))
-        return self._flags[device]
+    def can_wait(self, device: torch.device) -> bool:
+        """Whether no graph is being captured on that stream."""
+        if device.index == torch.cuda.current_device():
+            return not torch.cuda.is_current_stream_capturing()
+        with torch.cuda.device(device):
+            return not torch.cuda.is_current_stream_capturing()
 
 
 @dataclass
@@ -132,7 +131,7 @@ class SimulatedLibrary(GpuLibrary):
     def place(self, device: torch.device) -> tuple[int, int]:
         return 0, 0
 
-    def can_wait(self) -> bool:
+    def can_wait(self, device: torch.device) -> bool:
         return True
 
 
@@ -201,6 +200,8 @@ class AmdLibrary(DeviceLibrary):
     def _open_for(self, index: int) -> _core.Backend | str:
         if not torch.version.hip:
             return _wrong_torch("ROCm", "ck")
+        if tuple(map(int, re.findall(r"\d+", torch.version.hip)[:2])) < _OLDEST_HIP_RUNTIME:
+            return f"torch is built for ROCm {torch.version.hip}, and its kernels need 6.3 or later"
         if index >= torch.cuda.device_count():
             return "torch finds no AMD GPU; check the amdgpu driver, and access to /dev/kfd"
         architecture = torch.cuda.get_device_properties(index).gcnArchName.partition(":")[0]

@@ -5,16 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nested._internal.nested_tensor import NestedTensor
 
 from genai_ops import _core, _fakes
 from genai_ops._backends import backend_for
 from genai_ops._schemas import SCHEMAS
+from genai_ops._tensors import named_tensors, require_dense
 
 Kernel = Callable[..., Any]
 
 ops = torch.ops.genai_ops
 # torch.library.custom_op would cost five times as much for each call.
 _library = torch.library.Library("genai_ops", "DEF")  # The ops last as long as this object.
+_TAKES_A_FLAT_OUTPUT = "bf16bf16bf16_grouped_stacked"  # As MSLK's does.
 
 
 def _arguments(name: str) -> list[torch._C.Argument]:
@@ -25,13 +28,11 @@ def _checking_devices(op: str, names: list[str], fake: Kernel) -> Kernel:
     """One meta tensor sends a whole call to the fake kernel, which would hide the mistake."""
 
     def checked(*args: Any) -> Any:
-        devices = {}
-        for name, value in zip(names, args, strict=False):
-            if isinstance(value, Tensor):
-                devices[name] = value.device
-            elif isinstance(value, list):
-                tensors = ((i, item) for i, item in enumerate(value) if isinstance(item, Tensor))
-                devices |= {f"{name}[{i}]": tensor.device for i, tensor in tensors}
+        devices = {
+            label: tensor.device
+            for name, value in zip(names, args, strict=False)
+            for label, tensor in named_tensors(name, value)
+        }
         for name, device in devices.items():
             first = next(iter(devices))
             if device != devices[first]:
@@ -47,6 +48,21 @@ def _checking_devices(op: str, names: list[str], fake: Kernel) -> Kernel:
     return checked
 
 
+def _refuse_nested_tensors(name: str, caller: str, arguments: list[str]) -> None:
+    """Torch's own error lists every dispatch key, and names no argument."""
+
+    def refuse(*values: Any) -> None:
+        for argument, value in zip(arguments, values, strict=False):
+            for label, tensor in named_tensors(argument, value):
+                require_dense(caller, label, tensor)
+
+    for key in ("AutogradNestedTensor", "NestedTensorCPU", "NestedTensorCUDA"):
+        _library.impl(name, refuse, key)
+    torch.library.register_torch_dispatch(
+        f"genai_ops::{name}", NestedTensor, lambda *call: refuse(*call[3]), lib=_library
+    )
+
+
 def _define(name: str, schema: str, op: str) -> None:
     """Defines `name`, to run the core's kernel for `op`."""
     tags = [torch.Tag.pt2_compliant_tag]
@@ -59,6 +75,15 @@ def _define(name: str, schema: str, op: str) -> None:
     torch.library.register_fake(
         f"genai_ops::{name}", _checking_devices(op, names, fake), lib=_library
     )
+    _refuse_nested_tensors(name, "Fp8Linear" if op.startswith("_packed") else op, names)
+
+
+def _unflattened(output: Tensor, x: Tensor, w: Tensor) -> Tensor:
+    """A flat output of the right size as [M, N]. Any other is left for the core to judge."""
+    ranks = [getattr(each, "ndim", None) for each in (output, x, w)]
+    if ranks == [1, 2, 3] and output.shape[0] == x.shape[0] * w.shape[1]:
+        return output.view(x.shape[0], w.shape[1])
+    return output
 
 
 def _define_returning_its_output(op: str, schema: str) -> None:
@@ -76,8 +101,9 @@ def _define_returning_its_output(op: str, schema: str) -> None:
     def composite(*args: Any) -> Tensor:
         if "(a!)?" in inputs and (len(args) <= place or args[place] is None):
             return getattr(ops, f"_{op}_new").default(*args)
-        getattr(ops, f"_{op}_into").default(*args)
-        return args[place]
+        output = _unflattened(args[place], *args[:2]) if op == _TAKES_A_FLAT_OUTPUT else args[place]
+        getattr(ops, f"_{op}_into").default(*args[:place], output, *args[place + 1 :])
+        return output
 
     _library.impl(op, composite, "CompositeImplicitAutograd")
 

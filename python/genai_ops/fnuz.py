@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from genai_ops._arrays import takes_arrays
+from genai_ops._tensors import require_dense
 
 
 def halved(codes: Tensor) -> Tensor:
@@ -30,4 +31,5 @@ def to_fnuz(codes: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
         if not isinstance(tensor, Tensor) or tensor.dtype != dtype:
             kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
             raise TypeError(f"to_fnuz: {name} must be a tensor of {dtype}, not {kind}")
+        require_dense("to_fnuz", name, tensor)
     return halved(codes), scale * 2

@@ -9,6 +9,7 @@ from genai_ops._core import SHUFFLE_DEPTH, SHUFFLE_SIDE
 from genai_ops._dtypes import FP8_DTYPES
 from genai_ops._eager import are_unobserved
 from genai_ops._registry import ops
+from genai_ops._tensors import require_dense
 
 
 @takes_arrays
@@ -71,7 +72,7 @@ def bf16f8bf16_rowwise(
 
 @takes_arrays
 def bf16bf16bf16(X: Tensor, W: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Y = X Wᵀ + bias, all in bf16.
+    """Y = X Wᵀ + bias, all in bf16, or in fp16 if X and W are.
 
     X [B, M, K] with W [B, N, K] is the batched form, whose bias is [N] or [B, N].
     """
@@ -154,7 +155,10 @@ def f8f8bf16(XQ: Tensor, WQ: Tensor, scale: Tensor, use_fast_accum: bool = True)
 
 @takes_arrays
 def i8i8bf16(XQ: Tensor, WQ: Tensor, scale: float, split_k: int = 1) -> Tensor:
-    """Y = XQ WQᵀ · scale, in bf16, from int8 summed in int32. `split_k` changes no result."""
+    """Y = XQ WQᵀ · scale, in bf16, from int8 summed in int32.
+
+    On an NVIDIA GPU, `split_k` slices of K run side by side. That changes no result.
+    """
     return ops.i8i8bf16.default(XQ, WQ, scale, split_k)
 
 
@@ -174,6 +178,7 @@ def ck_preshuffle(src: Tensor, NXdl: int = 16) -> Tensor:
     if not isinstance(src, Tensor) or src.dtype not in FP8_DTYPES:
         kind = src.dtype if isinstance(src, Tensor) else type(src).__name__
         raise TypeError(f"ck_preshuffle: src must be an FP8 tensor, not {kind}")
+    require_dense("ck_preshuffle", "src", src)
     if src.dim() < 2:
         raise ValueError(f"ck_preshuffle: src has shape {list(src.shape)}, but must be [..., N, K]")
     if NXdl != SHUFFLE_SIDE:

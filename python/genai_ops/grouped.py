@@ -120,10 +120,10 @@ def bf16bf16bf16_grouped_cat(X: Sequence[Tensor], W: Sequence[Tensor]) -> Tensor
 def bf16bf16bf16_grouped_stacked(
     X: Tensor, W: Tensor, M_sizes: Tensor, out: Tensor | None = None, num_sms: int | None = None
 ) -> Tensor:
-    """`f8f8bf16_rowwise_grouped_stacked` in bf16.
+    """`f8f8bf16_rowwise_grouped_stacked` in bf16, or in fp16 if X and W are.
 
-    Given `out`, it returns that, and leaves its rows past the last group as they were. `num_sms`
-    changes nothing on the CPU.
+    Given `out`, which may be flat, it returns that as [ΣM, N], and leaves its rows past the last
+    group as they were. On an NVIDIA GPU the GEMM keeps to `num_sms` multiprocessors.
     """
     return ops.bf16bf16bf16_grouped_stacked.default(X, W, M_sizes, out, num_sms)
 

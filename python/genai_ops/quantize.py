@@ -97,7 +97,10 @@ def quantize_fp8_tensor(
     stochastic_rounding: bool = False,
     use_triton: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    """MSLK's name for `quantize_fp8_per_tensor`. `use_triton` changes nothing."""
+    """MSLK's `quantize_fp8_per_tensor`, whose largest magnitude has a floor of 1e-12, not 1/512.
+
+    `use_triton` changes nothing.
+    """
     return ops.quantize_fp8_tensor.default(input, bs, scale_ub, stochastic_rounding, use_triton)
 
 

@@ -41,6 +41,9 @@ constexpr GemmKernels gemm_kernels_without_tiles() {
   } else {
     for_each_fp8([&]<Dtype kFp8>() { add_operand<Engine, kFp8, kBlocking.dot_rows>(kernels); });
     add_operand<Engine, Dtype::bf16, kBlocking.dot_rows>(kernels);
+    if constexpr (Engine::kElementsPerWord == 1) {  // bf16 words cannot hold an fp16.
+      add_operand<Engine, Dtype::f16, kBlocking.dot_rows>(kernels);
+    }
   }
   for_each_float([&]<Dtype kType>() {
     kernels.finish[kType] = finish<Isa, kType, Engine::kInteger>;

@@ -2,13 +2,14 @@
 
 import re
 import warnings
+import weakref
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any, TypeVar, cast
 
 from torch import nn
 
+from genai_ops._loading import require_own_memory
 from genai_ops.nn._recipes import check_recipe
 from genai_ops.nn.experts import Fp8Experts, is_fused_experts
 from genai_ops.nn.linear import Fp8Linear, check_weight
@@ -41,6 +42,7 @@ def quantize_model(
         for part, weight in linear.named_parameters():
             if part != "bias":
                 check_weight("quantize_model", f"{name}.{part}", weight.detach())
+        require_own_memory("quantize_model", linear, f"{name}.")
         if linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear):
             raise ValueError(
                 f"quantize_model: {name} has hooks, which replacing it would drop; "
@@ -143,6 +145,32 @@ def _save_pretrained(
         save_model(model, save_directory, max_shard_bytes=int(float(size[1]) * unit))
 
 
+class _SavePretrained:
+    """A method for one model, which does not keep it alive.
+
+    A bound method would make a cycle, and the weights would outlive `del model`. A weak reference
+    alone would be dead in `load_model(...).save_pretrained(...)`. So this holds a twin that shares
+    the model's attributes, and leaves those when the model goes.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        attributes = vars(model)
+        self._twin = object.__new__(type(model))
+        object.__setattr__(self._twin, "__dict__", attributes)
+        self._original = weakref.ref(model, lambda _: attributes.pop("save_pretrained", None))
+
+    @property
+    def _model(self) -> nn.Module:
+        original = self._original()
+        return self._twin if original is None else original
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        _save_pretrained(self._model, *arguments, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._model,)
+
+
 def _refuse_to_save(*_: Any, **__: Any) -> None:
     """Pickled models may hold this name."""
     raise RuntimeError("save_pretrained: call genai_ops.save_model on this model")
@@ -159,7 +187,7 @@ def guard_weight_readers(model: nn.Module) -> None:
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0
         if hasattr(module, "save_pretrained"):
-            vars(module)["save_pretrained"] = partial(_save_pretrained, module)
+            vars(module)["save_pretrained"] = _SavePretrained(module)
 
 
 def holds_fp8(module: nn.Module) -> bool:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from genai_ops import fnuz
+from genai_ops._loading import check_tensor, is_strict, own_tensors, require_own_memory, writing_to
+from genai_ops._tensors import require_dense, safe_to_copy
 from genai_ops.grouped import f8f8bf16_groupwise_grouped, f8f8bf16_rowwise_grouped_stacked
 from genai_ops.nn._packing import best_packing, without_casting
 from genai_ops.nn._recipes import (
@@ -24,6 +26,8 @@ from genai_ops.quantize import quantize_fp8_group
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _E4M3 = torch.float8_e4m3fn
+_REFUSED = object()
+"""In a state dict, in place of a projection's weight: the experts stay as they are."""
 
 
 def is_fused_experts(module: nn.Module) -> bool:
@@ -98,6 +102,7 @@ class Projection(nn.Module):
             self.weight_scale = self.weight_scale * (2 if wanted else 0.5)
 
     def _plain(self, index: int | slice = slice(None)) -> tuple[Tensor, Tensor]:
+        require_own_memory("Fp8Experts", self)
         codes, scale = self.weight[index], self.weight_scale[index]
         return (fnuz.doubled(codes), scale / 2) if self._halved else (codes, scale)
 
@@ -108,11 +113,9 @@ class Projection(nn.Module):
     def quantize(self, x: Tensor, experts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
         if self.recipe == "groupwise":
             return quantize_fp8_group(x, scale_ub=self.input_scale_ub, m_sizes=sizes)
-        fixed = (
-            None
-            if self.input_scale is None
-            else self.input_scale[experts.clamp(max=len(sizes) - 1)]
-        )
+        if (fixed := self.input_scale) is not None:
+            require_dense("Fp8Experts", "input_scale", fixed)
+            fixed = fixed[experts.clamp(max=len(sizes) - 1)]
         return quantize_input(x, self.recipe, 1, fixed, self.input_scale_ub, self._halved)
 
     def forward(self, xq: Tensor, x_scale: Tensor, sizes: Tensor) -> Tensor:
@@ -134,18 +137,48 @@ class Projection(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + "weight"], destination[prefix + "weight_scale"] = self._plain()
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _checked(
+        self, state_dict: dict[str, Any], prefix: str, assign: bool, overwritten: list[Tensor]
+    ) -> dict[str, Tensor]:
+        """The entries to load, in forms whose copying cannot fail or change one another."""
         keys = prefix + "weight", prefix + "weight_scale"
-        codes, scale = map(state_dict.get, keys)
-        if codes is not None or scale is not None:
-            if not (
-                isinstance(codes, Tensor) and isinstance(scale, Tensor) and codes.dtype == _E4M3
-            ):
-                rest[-1].append(f"{keys[0]} must be {_E4M3}, and loads only with {keys[1]}")
-                return
-            if self._halved:
-                state_dict = state_dict | dict(zip(keys, fnuz.to_fnuz(codes, scale), strict=True))
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        codes = state_dict.get(keys[0])
+        if any(key in state_dict for key in keys) and (
+            getattr(codes, "dtype", None) != _E4M3 or keys[1] not in state_dict
+        ):
+            raise TypeError(f"{keys[0]} must be {_E4M3}, and loads only with {keys[1]}")
+        if not assign:
+            require_own_memory("", self, prefix)
+        entries = {}
+        for name, buffer in self.named_buffers(remove_duplicate=False):
+            if (key := prefix + name) in state_dict:
+                value, is_scale = state_dict[key], name != "weight"
+                any_shape = isinstance(value, Tensor) and value.numel() == buffer.numel() == 1
+                check_tensor(
+                    key, value, value.shape if any_shape else buffer.shape, buffer, assign, is_scale
+                )
+                value = (value.float() if is_scale else value).reshape(buffer.shape)
+                entries[key] = (  # A later load could not write to an expanded one.
+                    value.contiguous() if assign else safe_to_copy(value, buffer, overwritten)
+                )
+        return entries
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        keys = prefix + "weight", prefix + "weight_scale"
+        if state_dict.get(keys[0]) is _REFUSED:
+            return
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        try:
+            state_dict = state_dict | self._checked(state_dict, prefix, assign, own_tensors(self))
+        except (TypeError, ValueError) as error:
+            rest[-1].append(str(error))
+            return
+        if self._halved and keys[0] in state_dict:
+            state_dict |= zip(keys, fnuz.to_fnuz(*(state_dict[key] for key in keys)), strict=True)
+        with writing_to(self):
+            super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
         self._fit_the_device()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -193,6 +226,9 @@ class Fp8Experts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """The index `num_experts` stands for no expert."""
+        require_dense("Fp8Experts", "hidden_states", hidden_states)
+        require_dense("Fp8Experts", "top_k_index", top_k_index)
+        require_dense("Fp8Experts", "top_k_weights", top_k_weights)
         experts, order = top_k_index.flatten().sort(stable=True)
         sizes = experts.new_zeros(self.num_experts + 1).scatter_add_(
             0, experts, torch.ones_like(experts)
@@ -208,16 +244,59 @@ class Fp8Experts(nn.Module):
         by_token = torch.empty_like(y).index_copy_(0, order, y).unflatten(0, top_k_index.shape)
         return (by_token * top_k_weights[..., None].float()).sum(-2).to(hidden_states.dtype)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """A state dict with float experts is quantized as it loads."""
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Torch loads the projections next, from what this leaves in `state_dict`."""
         keys = prefix + "gate_up_proj", prefix + "down_proj"
-        if all(key in state_dict for key in keys):
-            weights = (state_dict.pop(key) for key in keys)
-            for name, projection in zip(
-                PROJECTIONS, _quantized(self.gate_proj.recipe, *weights), strict=True
-            ):
-                state_dict.update(projection.state_dict(prefix=f"{prefix}{name}."))
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        floats = [state_dict.pop(key) for key in keys] if state_dict.keys() >= set(keys) else []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        assign, overwritten = (
+            local_metadata.get("assign_to_params_buffers", False),
+            own_tensors(self),
+        )
+        projections = {f"{prefix}{name}.": getattr(self, name) for name in PROJECTIONS}
+        try:
+            if floats:
+                state_dict |= self._state_of_floats(prefix, *floats)
+            for home, projection in projections.items():
+                state_dict |= projection._checked(state_dict, home, assign, overwritten)
+        except (TypeError, ValueError) as error:
+            error_msgs.append(str(error))
+        else:
+            wanted = (
+                home + name
+                for home, projection in projections.items()
+                for name, _ in projection.named_buffers(remove_duplicate=False)
+            )
+            missing = [key for key in wanted if key not in state_dict]
+            if not missing or not is_strict():
+                return
+            missing_keys += missing
+        state_dict |= {home + "weight": _REFUSED for home in projections}
+
+    def _state_of_floats(self, prefix: str, gate_up_proj: Any, down_proj: Any) -> dict[str, Any]:
+        """Float experts are quantized as they load."""
+        count, inner, width = self.gate_proj.weight.shape
+        for name, value, shape in (
+            ("gate_up_proj", gate_up_proj, (count, 2 * inner, width)),
+            ("down_proj", down_proj, (count, width, inner)),
+        ):
+            check_tensor(prefix + name, value, shape, self.gate_proj.weight, assign=True)
+        state: dict[str, Any] = {}
+        projections = _quantized(self.gate_proj.recipe, gate_up_proj, down_proj)
+        for name, projection in zip(PROJECTIONS, projections, strict=True):
+            state |= projection.state_dict(prefix=f"{prefix}{name}.")
+        return state
 
 
 def _quantized(recipe: str, gate_up_proj: Tensor, down_proj: Tensor) -> Iterable[Projection]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,15 @@ from torch import Tensor, nn
 from genai_ops import _core
 from genai_ops._dtypes import FLOAT_DTYPES, FP8_DTYPES
 from genai_ops._eager import are_unobserved
+from genai_ops._loading import (
+    after_the_hooks,
+    check_tensor,
+    is_strict,
+    require_own_memory,
+    writing_to,
+)
 from genai_ops._registry import ops
+from genai_ops._tensors import require_dense
 from genai_ops.nn._packing import Packing, best_packing, pack, unpack, without_casting
 from genai_ops.nn._recipes import (
     BLOCK,
@@ -28,9 +37,11 @@ def check_convertible(caller: str, name: str, linear: nn.Module) -> None:
     if not isinstance(linear, nn.Linear):
         raise TypeError(f"{caller}: {name} must be a torch.nn.Linear, not {type(linear).__name__}")
     check_weight(caller, f"{name}.weight", linear.weight.detach())
+    require_own_memory(caller, linear, f"{name}.")
 
 
 def check_weight(caller: str, name: str, weight: Tensor) -> None:
+    require_dense(caller, name, weight)
     if weight.dtype not in FLOAT_DTYPES:
         raise TypeError(
             f"{caller}: {name} has dtype {weight.dtype}, but must be one of {FLOAT_DTYPES}"
@@ -142,6 +153,7 @@ class Fp8Linear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """An unpacked copy of the FP8 weight. To change the weight, load a state dict."""
+        require_own_memory("Fp8Linear", self)
         return unpack(self.packed_weight, self._packing, self.out_features, self.in_features)
 
     @property
@@ -181,6 +193,10 @@ class Fp8Linear(nn.Module):
         )
 
     def _rows_of(self, input: Tensor) -> Tensor:
+        require_dense("Fp8Linear", "input", input)
+        for name in INPUT_SCALES:
+            if (scale := self._buffers[name]) is not None:
+                require_dense("Fp8Linear", name, scale)
         if input.dim() == 0 or input.shape[-1] != self.in_features:
             raise ValueError(
                 f"Fp8Linear: input has shape {list(input.shape)}, "
@@ -235,7 +251,11 @@ class Fp8Linear(nn.Module):
             if key in destination and not keep_vars:
                 destination[key] = destination[key].clone()
 
-    def _load_from_state_dict(
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        with after_the_hooks(self, *arguments):
+            self._load(*arguments)
+
+    def _load(
         self,
         state_dict: dict[str, Any],
         prefix: str,
@@ -245,27 +265,39 @@ class Fp8Linear(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        rest = dict(state_dict)
-        weight, scale = rest.pop(prefix + "weight", None), rest.get(prefix + "weight_scale")
-        if self.recipe == "tensorwise" and isinstance(scale, Tensor) and scale.numel() == 1:
-            scale = rest[prefix + "weight_scale"] = scale.reshape(1, 1)
-        if problem := self._loading_problem(prefix, weight, scale):
-            error_msgs.append(problem)
+        assign, keys = local_metadata.get("assign_to_params_buffers", False), self._keys
+        try:
+            given = self._checked(state_dict, prefix, assign)
+        except (TypeError, ValueError) as error:
+            error_msgs.append(str(error))
             return
-        if weight is None:
-            missing_keys.append(prefix + "weight")
-        else:
-            self._load_weight(weight, local_metadata.get("assign_to_params_buffers", False))
-            rest[prefix + "weight_scale"] = rest[prefix + "weight_scale"].float()
-            for name in INPUT_SCALES if self.recipe != "weight-only" else ():
-                given = rest.get(prefix + name)
-                if isinstance(given, Tensor) and given.numel() == 1:
-                    given = rest[prefix + name] = given.float().reshape(1)
-                    if getattr(self, name) is None:
-                        setattr(self, name, given.to(self.packed_weight.device, copy=True))
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        missing = [prefix + key for key in keys if key not in given]
+        if missing and is_strict():
+            missing_keys += missing
+            unexpected_keys += [
+                key
+                for key in state_dict
+                if key.startswith(prefix) and key[len(prefix) :] not in {*keys, *given}
+            ]
+            return
+        with writing_to(self):
+            if (weight := given.pop("weight", None)) is None:
+                missing_keys.append(prefix + "weight")
+            else:
+                self._load_weight(weight, assign)
+            for name in given.keys() - keys:
+                setattr(self, name, given[name].to(self.packed_weight.device, copy=True))
+            rest = {key: value for key, value in state_dict.items() if key != prefix + "weight"}
+            rest |= {prefix + name: value for name, value in given.items()}
+            super()._load_from_state_dict(
+                rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+            )
+
+    @property
+    def _keys(self) -> list[str]:
+        """Of its state dict."""
+        others = ("weight_scale", "bias", *INPUT_SCALES)
+        return ["weight", *(name for name in others if getattr(self, name) is not None)]
 
     def _load_weight(self, weight: Tensor, assign: bool) -> None:
         """Whatever shares this layer's tensors sees new codes and new scales, or neither."""
@@ -277,30 +309,43 @@ class Fp8Linear(nn.Module):
             self._hold(weight.to(self.packed_weight.device))
             self.weight_scale = self.weight_scale.clone()
 
-    def _loading_problem(self, prefix: str, weight: Any, scale: Any) -> str | None:
-        """Codes mean nothing without their own scales, so both load or neither does."""
-        if weight is None and scale is None:
-            return None
-        if isinstance(weight, Tensor) and weight.dtype not in FP8_DTYPES:
-            return (
+    def _checked(self, state_dict: dict[str, Any], prefix: str, assign: bool) -> dict[str, Tensor]:
+        """The tensors to load, by name, in forms whose copying cannot fail."""
+        shapes: dict[str, tuple[int, ...]] = {
+            "weight": (self.out_features, self.in_features),
+            "weight_scale": self._scale_shape,
+            "bias": (self.out_features,),
+            **dict.fromkeys(INPUT_SCALES, (1,)),
+        }
+        # A new weight may bring input scales that the layer did not have.
+        adopts = self.recipe != "weight-only" and prefix + "weight" in state_dict
+        names = dict.fromkeys([*self._keys, *(INPUT_SCALES if adopts else ())])
+        given = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
+        for name, other in (("weight", "weight_scale"), ("weight_scale", "weight")):
+            if other in given and name not in given:  # Codes mean nothing without their scales.
+                raise ValueError(
+                    f"{prefix}{name} is missing; weight and weight_scale load only together"
+                )
+        if isinstance(weight := given.get("weight"), Tensor) and weight.dtype not in FP8_DTYPES:
+            raise TypeError(
                 f"{prefix}weight has dtype {weight.dtype}, but Fp8Linear needs FP8; "
                 "load float weights before quantizing"
             )
-        if isinstance(scale, Tensor) and not scale.is_floating_point():
-            return f"{prefix}weight_scale has dtype {scale.dtype}, but must be a float type"
-        sizes = (self.out_features, self.in_features)
-        for name, tensor, wanted in (
-            ("weight", weight, sizes),
-            ("weight_scale", scale, self._scale_shape),
-        ):
-            if not isinstance(tensor, Tensor):
-                return f"{prefix}{name} is missing; weight and weight_scale load only together"
-            if tensor.shape != wanted:
-                return (
-                    f"{prefix}{name} has shape {list(tensor.shape)}, but must be {list(wanted)} "
-                    f"in this {self.recipe} layer"
-                )
-        return None
+        if not assign:
+            require_own_memory("", self, prefix)
+        for name, value in given.items():
+            is_scale, shape = "scale" in name, shapes[name]
+            is_one_value = isinstance(value, Tensor) and value.numel() == math.prod(shape) == 1
+            any_shape = value.shape if is_scale and is_one_value else shape
+            is_float = is_scale or (name == "bias" and assign)
+            check_tensor(prefix + name, value, any_shape, self.packed_weight, assign, is_float)
+            if is_scale:
+                given[name] = value.to(torch.float32, copy=not assign).reshape(shape)
+            elif name == "bias" and not assign:
+                given[name] = value.to(self.bias, copy=True)
+            if assign and name != "weight":  # A later load could not write to an expanded one.
+                given[name] = given[name].contiguous()
+        return given
 
     def __getstate__(self) -> dict[str, Any]:
         # The codes go as bytes because plain pickle cannot read FP8 tensors back.

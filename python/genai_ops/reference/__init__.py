@@ -1,8 +1,9 @@
 """A slow, obvious torch version of every op. Tests compare against these; no op falls back to them.
 
-They take the ops' arguments and do not validate them.
+They take the ops' arguments, and check only that each tensor has its memory.
 """
 
+from genai_ops._tensors import checking_tensors as _checking_tensors
 from genai_ops.reference.activation import silu_mul, silu_mul_quant
 from genai_ops.reference.bucketize import (
     block_bucketize_sparse_features,
@@ -95,3 +96,4 @@ __all__ = [
     "silu_mul",
     "silu_mul_quant",
 ]
+globals().update({name: _checking_tensors(globals()[name]) for name in __all__})

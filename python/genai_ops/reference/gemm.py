@@ -22,7 +22,8 @@ def scaled_product(
     if w_scale is not None:
         y = y * (w_scale if w.dim() == 3 else w_scale.flatten())
     if bias is not None:
-        y = y + (bias if bias.dim() == 1 else bias[:, None, :]).float()
+        n = y.shape[-1]
+        y = y + (bias.flatten() if bias.numel() == n else bias.reshape(len(w), 1, n)).float()
     return y
 
 
@@ -78,7 +79,7 @@ def bf16f8bf16_rowwise(
 
 
 def bf16bf16bf16(X: Tensor, W: Tensor, bias: Tensor | None = None) -> Tensor:
-    return scaled_product(X, W, bias=bias).to(torch.bfloat16)
+    return scaled_product(X, W, bias=bias).to(X.dtype)
 
 
 def f8f8bf16_rowwise_preshuffle(

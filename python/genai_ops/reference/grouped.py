@@ -15,7 +15,7 @@ from genai_ops.reference.gemm import (
 
 
 def _zeros(x: Tensor, w: Tensor) -> Tensor:
-    return x.new_zeros((len(x), w.shape[1]), dtype=torch.bfloat16)
+    return x.new_zeros((len(x), w.shape[1]), dtype=x.dtype if x.itemsize == 2 else torch.bfloat16)
 
 
 def _part(scale: Tensor, group: int, rows: int) -> Tensor:
@@ -117,6 +117,7 @@ def bf16bf16bf16_grouped_stacked(
     X: Tensor, W: Tensor, M_sizes: Tensor, out: Tensor | None = None, num_sms: int | None = None
 ) -> Tensor:
     y = _zeros(X, W) if out is None else out
+    y = y.view(len(X), W.shape[1]) if y.dim() == 1 else y
     for g, rows in enumerate(group_slices(M_sizes)):
         y[rows] = bf16bf16bf16(X[rows], W[g])
     return y

@@ -70,15 +70,18 @@ def quantize_fp8_tensor(
     stochastic_rounding: bool = False,
     use_triton: bool = True,
 ) -> tuple[Tensor, Tensor]:
-    q, scale = quantize_fp8_per_tensor(input, bs, scale_ub, stochastic_rounding)
-    return q, scale
+    scale = divisor(_tensor_amax(input, bs), scale_ub, 1e-12)
+    return quantize_fp8_per_tensor_fixed_scale(input, scale, bs, stochastic_rounding), scale
+
+
+def _tensor_amax(input: Tensor, bs: Tensor | None) -> Tensor:
+    return row_amax((input if bs is None else input[: int(bs)]).float().flatten())
 
 
 def get_fp8_per_tensor_scale(
     input: Tensor, bs: Tensor | None = None, scale_ub: Tensor | None = None
 ) -> Tensor:
-    counted = input if bs is None else input[: int(bs)]
-    return divisor(row_amax(counted.float().flatten()), scale_ub)
+    return divisor(_tensor_amax(input, bs), scale_ub)
 
 
 def quantize_fp8_per_tensor_fixed_scale(

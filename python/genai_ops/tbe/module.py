@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from genai_ops import _core
 from genai_ops._arrays import takes_arrays
 from genai_ops._eager import are_unobserved
+from genai_ops._loading import require_own_memory, writing_to
 from genai_ops._registry import ops
 from genai_ops.tbe import options, state
 from genai_ops.tbe.enums import BoundsCheckMode, EmbeddingLocation, PoolingMode, SparseType, member
@@ -207,7 +208,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
                     if table.type is SparseType.FP8
                     else 1
                 )
-                part.copy_(table_rows(table.name, values, table.type, self._fp8))
+                with writing_to(self):
+                    part.copy_(table_rows(table.name, values, table.type, self._fp8))
 
     def assign_embedding_weights(self, q_weight_list: Sequence[Split]) -> None:
         """Copies in all that `split_embedding_weights` gives, FBGEMM's or ours, or nothing."""
@@ -225,11 +227,18 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
                     f"the scale and bias of table {table.name!r}",
                     (table.rows, table.header_bytes),
                 )
+        sources = [each for split in q_weight_list for each in split]
+        if not self.weights.is_meta and any(each is not None and each.is_meta for each in sources):
+            raise ValueError("a weight is on the meta device, which holds no data")
         self.initialize_weights()
-        for ours, given in zip(self.split_embedding_weights(), q_weight_list, strict=True):
-            for to, source in zip(ours, given, strict=True):
-                if to is not None and source is not None:
-                    state.copy_rows(to, source)
+        views = [each for split in self.split_embedding_weights() for each in split]
+        pairs = [
+            (to, source)
+            for to, source in zip(views, sources, strict=True)
+            if to is not None and source is not None
+        ]
+        with writing_to(self):
+            state.fill(self.weights, pairs)
 
     def split_embedding_weights(self, split_scale_shifts: bool = True) -> list[Split]:
         """Views of each table's bytes: the codes and the scale and bias, or else whole rows."""
@@ -245,6 +254,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
         mode = integer(split_scale_bias_mode, "split_scale_bias_mode", 0, 2)
         self._require_weights()
         if mode == 0:
+            require_own_memory(type(self).__name__, self)
             return [(rows, None, None) for rows in self._layout.padded_rows(self.weights)]
         splits: list[tuple[Tensor, Tensor | None, Tensor | None]] = []
         for rows, table in zip(self._rows(), self.embedding_specs, strict=True):
@@ -284,7 +294,9 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
         joined, held = torch.cat(parts), self._buffers["index_remappings_array"]
         sizes = [None if mapping is None else len(mapping) for mapping in index_remapping]
         if held is not None and (held.dtype, sizes) == (joined.dtype, self._remapping_sizes):
-            held.data.copy_(joined)  # A captured graph points at it.
+            require_own_memory("set_index_remappings", self)
+            with writing_to(self):
+                held.data.copy_(joined)  # A captured graph points at it.
         else:
             self.index_remappings_array, self._remapping_sizes = joined, sizes
         # The meta device drops the values, so they wait here for a real one.
@@ -313,6 +325,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
             )
 
     def _rows(self) -> list[Tensor]:
+        require_own_memory(type(self).__name__, self)
         return self._layout.rows(self.weights)
 
     def _remappings(self) -> list[Tensor | None]:
@@ -387,6 +400,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
                 return
         try:
             state.check(own, prefix, tables, self._fp8)
+            require_own_memory("", self, prefix)
         except (TypeError, ValueError) as error:
             error_msgs.append(str(error))
             return
@@ -404,8 +418,8 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
             self.weights = self.weights.new_empty(0)
             self.to_empty(device=rows[0].device, recurse=False).bounds_check_warning.zero_()
         self.initialize_weights()
-        for to, source in zip(self._rows(), rows, strict=True):
-            state.copy_rows(to, source)
+        with writing_to(self):
+            state.fill(self.weights, list(zip(self._rows(), rows, strict=True)))
         self.set_index_remappings([own.get(key) for key in mapping_keys])
 
 

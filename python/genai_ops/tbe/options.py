@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from genai_ops._tensors import require_dense
 from genai_ops.tbe.enums import EmbeddingLocation, PoolingMode, SparseType
 from genai_ops.tbe.layout import HEADER_BYTES, Table, integer
 
@@ -86,6 +87,7 @@ def check_remapping(mapping: Any, argument: str, table: Table) -> None:
         or mapping.dim() != 1
     ):
         raise TypeError(f"{argument} must be None, or one dimension of int32 or int64")
+    require_dense("", argument, mapping)
     if not mapping.is_meta and (is_bad := (mapping < -1) | (mapping.long() >= table.rows)).any():
         at = int(is_bad.byte().argmax())
         raise ValueError(

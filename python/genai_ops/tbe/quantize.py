@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from genai_ops._arrays import takes_arrays
+from genai_ops._tensors import require_dense
 from genai_ops.tbe.enums import SparseType
 from genai_ops.tbe.layout import HEADER_BYTES, integer
 
@@ -27,6 +28,7 @@ def _by_rows(
         raise TypeError(
             f"{op}: input is {found}, but must be a tensor of {' or '.join(map(str, dtypes))}"
         )
+    require_dense(op, "input", input)
     if input.dim() == 0 or input.shape[-1] < narrowest:
         raise ValueError(
             f"{op}: input has shape {list(input.shape)}, but needs rows of {narrowest} or more"

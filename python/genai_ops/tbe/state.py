@@ -1,11 +1,13 @@
 """A module's state dict, whose keys docs/tbe.md describes."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from genai_ops._tensors import require_dense, safe_to_copy
 from genai_ops.tbe.enums import SparseType
 from genai_ops.tbe.layout import Table
 from genai_ops.tbe.options import check_remapping
@@ -29,17 +31,39 @@ def copy_rows(to: Tensor, source: Tensor) -> None:
         to[first : first + step].copy_(source[first : first + step])
 
 
+def fill(buffer: Tensor, pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Copies each source to its view of `buffer`. A source may be another such view."""
+    for to, source in [(to, safe_to_copy(source, to, [buffer])) for to, source in pairs]:
+        copy_rows(to, source)
+
+
+def _fixed_memory(storage: Any) -> Any:
+    """A storage with the same memory that no caller can reach, so that nothing moves or frees it.
+
+    A slice of a storage keeps only its address, and `share_memory_` or `resize_` would leave that
+    dangling. So the memory goes to a new owner, and `storage` itself becomes a slice of that.
+    """
+    owner: Any = storage._owner() if hasattr(storage, "_owner") else None
+    if owner is None or owner.data_ptr() != storage.data_ptr():
+        owner = torch.UntypedStorage(0, device="cpu")
+        owner._swap_data_ptr_(storage)
+        storage._swap_data_ptr_(owner[:])
+        storage._owner = weakref.ref(owner)
+    return owner
+
+
 def _standing_alone(view: Tensor) -> Tensor:
-    """The same memory as a storage of its own, unless it has gaps. safetensors needs that."""
+    """The same memory, unless it has gaps. Safetensors wants it as a storage of its own."""
     if view.is_meta or view.numel() == 0:
         return view.new_empty(view.shape)
     if not view.is_contiguous():  # A GPU may have no room for a second copy.
         copy_rows(copy := view.new_empty(view.shape, device="cpu"), view)
         return copy
-    first = view.storage_offset() * view.element_size()
-    return (
-        view.new_empty(0).set_(view.untyped_storage()[first : first + view.nbytes]).view(view.shape)
-    )
+    storage, first = view.untyped_storage(), view.storage_offset() * view.itemsize
+    if storage.is_shared() or not hasattr(storage, "_swap_data_ptr_"):
+        return view  # Other processes and a GPU's allocator know the storage as it is.
+    part = _fixed_memory(storage)[first : first + view.nbytes]
+    return view.new_empty(0).set_(part).view(view.shape)
 
 
 def of(
@@ -82,6 +106,7 @@ def check(state: Mapping[str, Any], prefix: str, tables: list[Table], fp8: tuple
             raise ValueError(
                 f"{prefix}{key} is missing; the format and the tables load only together"
             )
+    require_dense("", f"{prefix}format", state["format"])
     if state["format"].is_meta:
         raise ValueError(f"{prefix}format is on the meta device, which holds no data")
     remapped = [f"index_remapping.{i}" in state for i in range(len(tables))]
@@ -111,9 +136,14 @@ def check(state: Mapping[str, Any], prefix: str, tables: list[Table], fp8: tuple
             )
         if remapped[i]:
             check_remapping(state[key], prefix + key, table)
+        for name in (f"tables.{i}", key):
+            if name in state and state[name].is_meta != state["tables.0"].is_meta:
+                raise ValueError(f"only one of {prefix}tables.0 and {prefix}{name} is on meta")
 
 
 def check_bytes(tensor: Any, argument: str, shape: tuple[int, ...]) -> None:
+    if isinstance(tensor, Tensor):
+        require_dense("", argument, tensor)
     if not isinstance(tensor, Tensor) or tensor.dtype != torch.uint8 or tensor.shape != shape:
         found = (
             f"{tensor.dtype} {list(tensor.shape)}" if isinstance(tensor, Tensor) else repr(tensor)

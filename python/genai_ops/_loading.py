@@ -1,0 +1,69 @@
+"""What the modules share in order to load a state dict wholly or not at all.
+
+Each checks every tensor first, and only then writes.
+"""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from genai_ops._tensors import require_dense
+
+
+def is_strict() -> bool:
+    """Whether the running `load_state_dict` fails on a missing key.
+
+    Torch always passes `strict=True` to the layers, and acts on the caller's value only afterwards.
+    """
+    frame, code = inspect.currentframe(), nn.Module.load_state_dict.__code__
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return bool(frame and frame.f_locals.get("strict"))
+
+
+def check_tensor(
+    key: str, value: Any, shape: Sequence[int], to: Tensor, assign: bool, is_float: bool = False
+) -> None:
+    """Raises TypeError or ValueError unless `value` can load into a module that holds `to`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{key} is a {type(value).__name__}, but must be a tensor")
+    require_dense("", key, value)
+    if value.is_complex() or (is_float and not value.is_floating_point()):
+        raise TypeError(f"{key} has dtype {value.dtype}, but must be a float type")
+    if list(value.shape) != list(shape):
+        raise ValueError(f"{key} has shape {list(value.shape)}, but must be {list(shape)}")
+    if value.is_meta and not to.is_meta and not assign:
+        raise ValueError(f"{key} is on the meta device, which holds no data")
+
+
+@contextmanager
+def after_the_hooks(module: nn.Module, *arguments: Any) -> Iterator[None]:
+    """Runs the hooks that may rewrite a state dict. Torch will not run them again meanwhile."""
+    hooks = module._load_state_dict_pre_hooks
+    for hook in hooks.values():
+        hook(*arguments)
+    module._load_state_dict_pre_hooks = OrderedDict()
+    try:
+        yield
+    finally:
+        module._load_state_dict_pre_hooks = hooks
+
+
+def own_tensors(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def require_own_memory(caller: str, module: nn.Module, prefix: str = "") -> None:
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        require_dense(caller, prefix + name, tensor)
+
+
+def writing_to(module: nn.Module) -> AbstractContextManager[Any]:
+    """Tensors that were made under `inference_mode` may be written only under it."""
+    is_needed = any(tensor.is_inference() for tensor in own_tensors(module))
+    return torch.inference_mode() if is_needed else nullcontext()
