@@ -1,6 +1,11 @@
 """What we write loads here and in transformers, and is written whole or not at all."""
 
 import os
+import signal
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,13 +15,7 @@ from genai_ops import load_model, quantize_model, save_model
 from genai_ops.checkpoints import save
 from genai_ops.cli import main
 from genai_ops.nn import RECIPES, Fp8Experts
-from models import MOE_FAMILIES, distance, logits, tiny
-
-
-def files_in(folder):
-    return {
-        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
-    }
+from models import MOE_FAMILIES, distance, files_in, logits, tiny
 
 
 @pytest.mark.parametrize(
@@ -97,6 +96,55 @@ def test_a_folder_is_written_whole_or_not_at_all(tmp_path, monkeypatch, there):
     assert os.listdir(folder.parent) == ["out"]
     assert (folder / "model.safetensors").stat().st_mode == (folder / "config.json").stat().st_mode
     assert torch.equal(logits(load_model(folder)), logits(model))
+
+
+def test_two_writers_leave_one_whole_model(tmp_path):
+    models = {size: quantize_model(tiny()) for size in (50_000, 1 << 30)}
+    with ThreadPoolExecutor(2) as pool:
+        list(
+            pool.map(lambda size: save_model(models[size], tmp_path, max_shard_bytes=size), models)
+        )
+    is_whole = (tmp_path / "model.safetensors").exists()
+    assert torch.equal(
+        logits(load_model(tmp_path)), logits(models[1 << 30 if is_whole else 50_000])
+    )
+    assert is_whole != bool(list(tmp_path.glob("model-*")))
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_replacing_a_model_keeps_its_mode_and_what_others_write_meanwhile(tmp_path, monkeypatch):
+    model, real = quantize_model(tiny()), os.replace
+    save_model(model, tmp_path)
+    (tmp_path / "model.safetensors").chmod(0o600)
+    monkeypatch.chdir(tmp_path)
+    written = []
+
+    def replace(*paths):
+        written.append(f"{len(written)}.log")
+        (tmp_path / written[-1]).write_text("mine")
+        real(*paths)
+
+    monkeypatch.setattr(os, "replace", replace)
+    save_model(model, ".", max_shard_bytes=50_000)
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.glob("*.safetensors")} == {0o600}
+    assert {name for name in os.listdir() if name.endswith(".log")} == set(written) != set()
+
+
+def test_a_killed_command_can_be_run_again(tmp_path):
+    tiny().save_pretrained(tmp_path / "float")
+    (out := tmp_path / "out").mkdir()
+    command = ["quantize", str(tmp_path / "float"), str(out)]
+    code = f"""
+import os
+from genai_ops.checkpoints import quantize
+from genai_ops.cli import main
+quantize.quantize_weight = lambda *_: os.kill(os.getpid(), 9)
+main({command})
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
+    assert main(command) == 0
+    assert sorted(os.listdir(out)) == ["config.json", "generation_config.json", "model.safetensors"]
+    assert sorted(os.listdir(tmp_path)) == ["float", "out"]
 
 
 def test_what_cannot_be_saved(tmp_path):

@@ -1,7 +1,10 @@
 """The genai-ops command. Nothing here asserts a speed."""
 
+import os
+import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 import transformers
@@ -9,7 +12,7 @@ import transformers
 from genai_ops._backends import LIBRARIES, Library
 from genai_ops.bench import language_model
 from genai_ops.bench.case import NotMeasured
-from genai_ops.cli import main
+from genai_ops.cli import info, main
 from support import run_python, table_rows
 
 
@@ -31,6 +34,40 @@ def test_info_and_bench_explain_a_bad_setting(capsys, monkeypatch):
 def test_the_installed_script():
     script = sys.executable.rpartition("/")[0] + "/genai-ops"
     assert "back end cpu" in subprocess.check_output([script, "info"], text=True)
+
+
+@pytest.mark.parametrize("how", ["script", "module"])
+def test_ctrl_c_while_it_imports_is_one_line(tmp_path, how):
+    (tmp_path / "torch.py").write_text("import os, time\nos.kill(os.getpid(), 2)\ntime.sleep(9)")
+    script = [sys.executable.rpartition("/")[0] + "/genai-ops"]
+    done = subprocess.run(
+        [*(script if how == "script" else [sys.executable, "-m", "genai_ops.cli"]), "info"],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        capture_output=True,
+        text=True,
+    )
+    assert (done.returncode, done.stderr) == (130, "genai-ops: interrupted\n")
+
+
+def test_ctrl_c_that_a_library_disguises_is_one_line(monkeypatch, capsys):
+    def run(_):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except KeyboardInterrupt:
+            raise ImportError("initialization failed") from None
+
+    monkeypatch.setattr(info, "run", run)
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("only the main thread gets signals")
+    assert (main(["info"]), capsys.readouterr().err) == (130, "genai-ops: interrupted\n")
+
+
+def test_importing_the_package_leaves_ctrl_c_alone():
+    code = (
+        "import signal; a = signal.getsignal(2); import genai_ops; print(a == signal.getsignal(2))"
+    )
+    assert run_python(code) == "True\n"
 
 
 def test_demo_without_a_network(tmp_path):

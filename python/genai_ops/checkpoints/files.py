@@ -1,9 +1,10 @@
 """A checkpoint's folder: its JSON, and its tensors one at a time."""
 
 import json
-import os
+import math
+import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -11,39 +12,9 @@ from torch import Tensor
 
 from genai_ops._files import BadFileError, read_limited
 
-WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-COMPANIONS = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.jinja", "special_tokens_map.json",
-              "added_tokens.json", "chat_template.json", "*processor_config.json")  # fmt: skip
-"""The files that go with a model, besides its own."""
+CONFIG, WHOLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _LARGEST_JSON_MIB = 64
-
-
-def folder_of(path_or_name: str | os.PathLike[str]) -> Path:
-    if (path := Path(path_or_name).expanduser()).is_dir():
-        return path
-    if (
-        path.exists()
-        or not isinstance(path_or_name, str)
-        or path_or_name.startswith(("/", ".", "~"))
-    ):
-        raise BadFileError(f"{path}: it is not a folder")
-    from huggingface_hub import errors, snapshot_download
-
-    try:
-        return Path(
-            snapshot_download(
-                path_or_name, allow_patterns=["*.json", "model*.safetensors", *COMPANIONS]
-            )
-        )
-    except (
-        errors.HfHubHTTPError,
-        errors.HFValidationError,
-        errors.LocalEntryNotFoundError,
-    ) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise BadFileError(
-            f"{path_or_name}: it is neither a folder nor a model on the hub: {reason}"
-        ) from None
+_MOST_OPEN_SHARDS = 4
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -64,6 +35,11 @@ class Entry(NamedTuple):
     """As safetensors spells it."""
 
     @property
+    def nbytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)  # As in BF16 or F8_E4M3. BOOL has none.
+        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
+
+    @property
     def is_fp8(self) -> bool:
         return self.dtype.startswith(("F8_E4M3", "F8_E5M2"))
 
@@ -75,13 +51,23 @@ def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except (SafetensorError, OSError) as error:
-        raise BadFileError(f"{path}: it is cut short, or is not safetensors: {error}") from None
+        try:  # Safetensors hides why the system refuses a file, as for `ulimit -n` or its mode.
+            path.open("rb").close()
+        except OSError as cause:
+            raise BadFileError(f"{path}: {cause.strerror}") from None
+        problem = (
+            "it cannot be read"
+            if "os error" in str(error)
+            else "it is cut short, or is not safetensors"
+        )
+        raise BadFileError(f"{path}: {problem}: {error}") from None
 
 
-def _listed_in_the_index(folder: Path) -> dict[str, str]:
-    listed = read_json(folder / INDEX).get("weight_map")
+def listed_in_the_index(index: Path) -> dict[str, str]:
+    """The shard of each tensor."""
+    listed = read_json(index).get("weight_map")
     if not isinstance(listed, dict) or not listed:
-        raise BadFileError(f"{folder / INDEX}: it has no weight_map")
+        raise BadFileError(f"{index}: it has no weight_map")
     for name, file in listed.items():
         # Links are followed, since the hub's cache is made of them.
         if (
@@ -90,51 +76,77 @@ def _listed_in_the_index(folder: Path) -> dict[str, str]:
             or ".." in PurePosixPath(file).parts
             or not file.isprintable()
         ):
-            raise BadFileError(f"{folder / INDEX}: it puts {name} in {file!r}, outside its folder")
+            raise BadFileError(f"{index}: it puts {name} in {file!r}, outside its folder")
     return listed
 
 
-class Tensors(ExitStack):
-    """Every shard is checked on opening. None is mapped, so only what is read takes memory."""
+def _identity(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+class Tensors:
+    """Every shard is checked on opening. None stays mapped, so only what is read takes memory."""
 
     def __init__(self, folder: Path) -> None:
-        from safetensors import safe_open
-
-        super().__init__()
         self.entries: dict[str, Entry] = {}
-        self._shards: dict[Path, Any] = {}
-        listed = _listed_in_the_index(folder) if (folder / INDEX).exists() else {}
-        if not listed and not (folder / WHOLE).exists():
+        self._open: dict[Path, Any] = {}
+        """The shards that were used last. A model may have more than a process can hold open."""
+        listed = listed_in_the_index(folder / INDEX) if (folder / INDEX).exists() else {}
+        if (folder / WHOLE).exists() and WHOLE not in listed.values():
+            listed = {}  # Transformers leaves the index behind when it saves over shards.
+        elif not listed:
             raise BadFileError(
                 f"{folder}: it has neither {WHOLE} nor {INDEX}; pickled weights are never read"
             )
-        with ExitStack() as opened:
-            for path in sorted({folder / file for file in listed.values()}) or [folder / WHOLE]:
-                if not path.is_file():
-                    raise BadFileError(f"{path}: the shard is missing")
-                with _naming(path):
-                    self._shards[path] = opened.enter_context(
-                        safe_open(path, "pt", backend="pread")
-                    )
-                self._list(path)
-            for name, file in listed.items():
-                if name not in self.entries:
-                    raise BadFileError(
-                        f"{folder / file}: it lacks {name}, which the index puts there"
-                    )
-            self.push(opened.pop_all())
+        self.shards = sorted({folder / file for file in listed.values()}) or [folder / WHOLE]
+        if missing := [path for path in self.shards if not path.is_file()]:
+            raise BadFileError(f"{missing[0]}: the shard is missing")
+        self._identities = {path: _identity(path) for path in self.shards}
+        for path in self.shards:
+            self._list(path)
+        for name, file in listed.items():
+            if name not in self.entries:
+                raise BadFileError(f"{folder / file}: it lacks {name}, which the index puts there")
+
+    def __enter__(self) -> "Tensors":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._open.clear()
+
+    def _opened(self, path: Path, backend: str) -> Any:
+        from safetensors import safe_open
+
+        with _naming(path):
+            shard = safe_open(path, "pt", backend=backend)
+        if _identity(path) != self._identities[path]:
+            raise BadFileError(f"{path}: it was replaced while the model was being read")
+        return shard
+
+    def _shard(self, path: Path) -> Any:
+        if (shard := self._open.pop(path, None)) is None:
+            if len(self._open) == _MOST_OPEN_SHARDS:
+                del self._open[next(iter(self._open))]
+            shard = self._opened(path, "pread")
+        self._open[path] = shard
+        return shard
 
     def _list(self, path: Path) -> None:
-        shard = self._shards[path]
+        shard = self._shard(path)
         for name in shard.keys():  # noqa: SIM118
             if name in self.entries:
                 raise BadFileError(f"{path}: {name} is in {self.entries[name].path.name} too")
             view = shard.get_slice(name)
             self.entries[name] = Entry(path, tuple(view.get_shape()), view.get_dtype())
 
-    def read(self, name: str) -> Tensor:
-        with _naming(path := self.entries[name].path):
-            return self._shards[path].get_tensor(name)
+    def read(self, name: str, part: tuple[int, slice] | None = None) -> Tensor:
+        path = self.entries[name].path
+        if part is not None:  # Only a mapped file gives a part without reading all the tensor.
+            with _naming(path), self._opened(path, "mmap") as mapped:
+                return mapped.get_slice(name)[part].clone()
+        with _naming(path):
+            return self._shard(path).get_tensor(name)
 
     def error(self, name: str, problem: str) -> BadFileError:
         return BadFileError(f"{self.entries[name].path}: {name} {problem}")

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from genai_ops._dtypes import FLOAT_DTYPES
 from genai_ops._files import BadFileError
 from genai_ops.checkpoints import schemes, skeleton
-from genai_ops.checkpoints.files import Tensors, folder_of
+from genai_ops.checkpoints.files import Tensors
+from genai_ops.checkpoints.hub import folder_of
 from genai_ops.checkpoints.names import Names
 from genai_ops.checkpoints.weights import StoredWeight, widened
 from genai_ops.nn import convert
@@ -29,6 +30,8 @@ from genai_ops.nn.experts import (
 )
 from genai_ops.nn.linear import Fp8Linear, check_weight
 
+UNUSED_KEY = "genai_ops_unused_tensors"
+"""In a config: the tensors that `genai-ops quantize` copied, which the model does not use."""
 # Older checkpoints hold these, which models now work out.
 _DERIVED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 _OF_THE_CACHE = re.compile(r"\.(([kvq]|kv|prob)_scale|[kvq]_proj\.output_scale|prob_output_scale)$")
@@ -57,17 +60,16 @@ def load_model(
     if dtype not in (None, *FLOAT_DTYPES):
         raise TypeError(f"load_model: dtype is {dtype}, but must be one of {FLOAT_DTYPES}")
     folder = folder_of(path_or_name)
-    scheme_of = schemes.read(folder)
-    if (scheme_of is None) == (recipe is None):
-        problem = (
-            "it is quantized already, so it takes no recipe"
-            if recipe
-            else "it has no quantization_config; pass a recipe to quantize it"
+    scheme_of = None if recipe else schemes.read(folder)
+    if recipe:
+        schemes.require_float(folder)
+    elif scheme_of is None:
+        raise BadFileError(
+            f"{folder / 'config.json'}: it has no quantization_config; pass a recipe to quantize it"
         )
-        raise BadFileError(f"{folder / 'config.json'}: {problem}")
     with Tensors(folder) as tensors, torch.no_grad():
         model = skeleton.build(folder, dtype, torch.device(device))
-        loader = _Loader(model, tensors, torch.device(device), scheme_of, recipe, skip)
+        loader = Loader(model, tensors, torch.device(device), scheme_of, recipe, skip)
         steps = loader.plan(folder, [ignore] if isinstance(ignore, str) else list(ignore))
         for done, step in enumerate(steps, 1):
             step()
@@ -79,7 +81,7 @@ def load_model(
     return model.eval()
 
 
-class _Loader:
+class Loader:
     """Plans first, so that every fault of a name or a shape shows before a weight is read."""
 
     def __init__(
@@ -103,31 +105,39 @@ class _Loader:
             if (other := self.stored.setdefault(self.names.in_the_model(name), name)) != name:
                 raise tensors.error(name, f"is another name for {other}")
         self.unused, self.missing = set(tensors.entries), list[str]()
+        self.ties: dict[str, str] = {}
+        """For each tensor that the checkpoint leaves out, the one that it shares."""
 
     def plan(self, folder: Path, ignore: list[str]) -> list[Callable[[], None]]:
         steps: list[Callable[[], None]] = []
         tied = dict(self.model.all_tied_weights_keys)
         for name, module in self.model.named_modules():
             steps += self._steps_for(name, module)
-        ties = {name: source for name, source in tied.items() if name in self.missing}
-        ties |= {
+        self.ties = {name: source for name, source in tied.items() if name in self.missing}
+        self.ties |= {
             source: name
             for name, source in tied.items()
             if source in self.missing and name not in self.missing
         }
-        if lacking := [name for name in self.missing if name not in ties]:
+        if lacking := [name for name in self.missing if name not in self.ties]:
             raise BadFileError(
                 f"{folder}: {self.names.in_a_checkpoint(lacking[0])} is missing" + _more(lacking)
             )
+        carried = getattr(self.model.config, UNUSED_KEY, None)
+        carried = set(map(str, carried)) if isinstance(carried, list) else set()
+        if unused := [name for name in self.unexpected(ignore) if name not in carried]:
+            raise self.tensors.error(unused[0], _why_unused(unused, ignore))
+        return [*steps, self._finish]
+
+    def unexpected(self, ignore: list[str]) -> list[str]:
+        """The tensors that the plan leaves unused, and that nothing excuses."""
         harmless = (*_DERIVED, *(self.model._keys_to_ignore_on_load_unexpected or ()))
-        if unused := sorted(
+        return sorted(
             name
             for name in self.unused
             if not any(re.search(each, name) for each in harmless)
             and not any(fnmatchcase(name, each) for each in ignore)
-        ):
-            raise self.tensors.error(unused[0], _why_unused(unused, ignore))
-        return [*steps, partial(self._finish, ties)]
+        )
 
     def _take(self, name: str, shape: torch.Size) -> str | StoredWeight | None:
         """A float tensor's name in the checkpoint, or an FP8 one with its scales."""
@@ -213,7 +223,8 @@ class _Loader:
         for key, source in sources.items():
             value = self._float(source, getattr(module, key))
             setattr(module, key, nn.Parameter(value, False) if key in module._parameters else value)
-        if not any(each.is_meta for each in module.parameters()):
+        is_shared = f"{path}.weight" in self.ties.values()  # It is quantized once that is done.
+        if not is_shared and not any(each.is_meta for each in module.parameters()):
             self._quantize(path)
 
     def _quantize(self, path: str) -> None:
@@ -253,8 +264,8 @@ class _Loader:
         self.to_quantize.discard(path)
         self.model.set_submodule(path, Fp8Experts(projections, module.act_fn))
 
-    def _finish(self, ties: dict[str, str]) -> None:
-        for name, source in ties.items():
+    def _finish(self) -> None:
+        for name, source in self.ties.items():
             home, _, key = name.rpartition(".")
             try:
                 setattr(self.model.get_submodule(home), key, self.model.get_parameter(source))

@@ -3,18 +3,18 @@
 import copy
 import json
 import os
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from genai_ops.checkpoints.files import INDEX, WHOLE
+from genai_ops._tensors import require_dense
 from genai_ops.checkpoints.folders import drafted
 from genai_ops.checkpoints.names import Names
 from genai_ops.checkpoints.schemes import CAP_KEY
+from genai_ops.checkpoints.shards import DEFAULT_SHARD_BYTES, Spec, write_shards
 from genai_ops.nn._recipes import Fp8Weight
 from genai_ops.nn.convert import holds_fp8
 from genai_ops.nn.experts import PROJECTIONS, Fp8Experts
@@ -23,17 +23,13 @@ from genai_ops.nn.linear import Fp8Linear
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 
 
-def save_model(model: Any, path: str | os.PathLike[str], *, max_shard_bytes: int = 2 << 30) -> None:
+def save_model(
+    model: Any, path: str | os.PathLike[str], *, max_shard_bytes: int = DEFAULT_SHARD_BYTES
+) -> None:
     """Write a quantized transformers model into a folder, whole or not at all.
 
     It replaces a model that is there, and keeps the other files.
     """
-    save_with_files(model, Path(path), [], max_shard_bytes)
-
-
-def save_with_files(
-    model: Any, folder: Path, files: Iterable[Path], max_shard_bytes: int = 2 << 30
-) -> None:
     if not isinstance(model, nn.Module) or not hasattr(model, "all_tied_weights_keys"):
         raise TypeError(
             f"save_model: model is a {type(model).__name__}, but must be a transformers model"
@@ -41,13 +37,12 @@ def save_with_files(
     if not holds_fp8(model):
         raise ValueError("save_model: model has no FP8 layer; call quantize_model first")
     contents = _Contents(model)
-    with drafted(folder) as draft:
-        _write_shards(draft, contents.tensors(), max_shard_bytes)
+    specs = {name: Spec.of(tensor.dtype, tensor.shape) for name, tensor in contents.tensors()}
+    with drafted(Path(path)) as draft:
+        write_shards(draft, specs, _Contents(model).tensors(), max_shard_bytes)
         contents.config().save_pretrained(draft)
         if contents.model.can_generate():
             contents.model.generation_config.to_json_file(draft / "generation_config.json")
-        for file in files:
-            shutil.copyfile(file, draft / file.name)
 
 
 def _scheme_of(weight: Fp8Weight) -> dict[str, Any]:
@@ -70,32 +65,33 @@ def _scheme_of(weight: Fp8Weight) -> dict[str, Any]:
     }
 
 
-class _Contents:
-    """`config` describes what `tensors` has given."""
+class Description:
+    """Builds a checkpoint's `quantization_config`, from each layer that it is told of."""
 
-    def __init__(self, model: Any) -> None:
-        self.model, self.names = model, Names(model)
-        self.layers: dict[str, list[str]] = {}
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.layers: dict[str, dict[str, None]] = {}
         """By their scheme's JSON."""
         self.ignored: list[str] = []
         self.caps: set[float | None] = set()
-        self.is_tied = False
 
     def _spellings(self, layer: str) -> list[str]:
         """Transformers matches a config with its own names, and vLLM with the checkpoint's."""
-        return list(
-            dict.fromkeys(
-                [self.names.in_a_checkpoint(f"{layer}.weight").removesuffix(".weight"), layer]
-            )
-        )
+        stored = self.names.in_a_checkpoint(f"{layer}.weight").removesuffix(".weight")
+        return list(dict.fromkeys([stored, layer]))
 
-    def _of_fp8(self, layer: str, weight: Fp8Weight) -> Iterator[tuple[str, Tensor]]:
+    def add_float(self, layer: str) -> None:
+        self.ignored += self._spellings(layer)
+
+    def add_fp8(self, layer: str, weight: Fp8Weight) -> Iterator[tuple[str, Tensor]]:
+        """Gives the layer's tensors."""
         if weight.codes.dtype != torch.float8_e4m3fn:
             raise ValueError(
                 f"save_model: {layer}.weight is {weight.codes.dtype}, "
                 "but the format holds only float8_e4m3fn"
             )
-        self.layers.setdefault(json.dumps(_scheme_of(weight)), []).extend(self._spellings(layer))
+        targets = self.layers.setdefault(json.dumps(_scheme_of(weight)), {})
+        targets.update(dict.fromkeys(self._spellings(layer)))
         self.caps.add(None if weight.input_scale_ub is None else weight.input_scale_ub.item())
         if len(self.caps) > 1:
             raise ValueError(
@@ -110,11 +106,36 @@ class _Contents:
         if weight.input_scale is not None:
             yield f"{layer}.input_scale", weight.input_scale
 
+    def as_config(self) -> dict[str, Any]:
+        schemes = sorted(self.layers, key=lambda scheme: -len(self.layers[scheme]))
+        return {
+            "quant_method": "compressed-tensors",
+            "format": "float-quantized",
+            "quantization_status": "compressed",
+            "config_groups": {
+                f"group_{index}": {
+                    "targets": list(self.layers[scheme]) if index else ["Linear"],
+                    "format": "float-quantized",
+                }
+                | json.loads(scheme)
+                for index, scheme in enumerate(schemes)
+            },
+            "ignore": list(dict.fromkeys(self.ignored)),
+        }
+
+
+class _Contents:
+    """`config` describes what `tensors` has given."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.names = model, Names(model)
+        self.description, self.is_tied = Description(self.names), False
+
     def _of_module(self, path: str, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         if isinstance(module, Fp8Experts):
             for index in range(module.num_experts):
                 for ours, stored in zip(PROJECTIONS, self.names.projections, strict=True):
-                    yield from self._of_fp8(
+                    yield from self.description.add_fp8(
                         f"{path}.{index}.{stored}", getattr(module, ours).of_expert(index)
                     )
             return
@@ -124,14 +145,14 @@ class _Contents:
                 raise ValueError(
                     f"save_model: {path} is sharded; save the model before parallelize_module"
                 )
-            yield from self._of_fp8(path, module._held())
+            yield from self.description.add_fp8(path, module._held())
             own = {} if module.bias is None else {f"{path}.bias": module.bias}
         else:
             module._save_to_state_dict(own, f"{path}." if path else "", True)
             if getattr(own.get(f"{path}.weight"), "ndim", 0) == 2 and not isinstance(
                 module, nn.Embedding
             ):
-                self.ignored += self._spellings(path)
+                self.description.add_float(path)
         yield from own.items()
         for name, child in module._modules.items():
             if child is not None:
@@ -145,6 +166,7 @@ class _Contents:
             elif tensor.is_meta:
                 raise ValueError(f"save_model: {name} is on the meta device, which holds no data")
             else:
+                require_dense("save_model", name, tensor)
                 yield self.names.in_a_checkpoint(name), tensor
 
     def config(self) -> Any:
@@ -152,64 +174,8 @@ class _Contents:
         config.architectures, config.dtype = [type(self.model).__name__], self.model.dtype
         if self.model.all_tied_weights_keys and not self.is_tied:
             config.tie_word_embeddings = False
-        schemes = sorted(self.layers, key=lambda scheme: -len(self.layers[scheme]))
-        config.quantization_config = {
-            "quant_method": "compressed-tensors",
-            "format": "float-quantized",
-            "quantization_status": "compressed",
-            "config_groups": {
-                f"group_{index}": {
-                    "targets": self.layers[scheme] if index else ["Linear"],
-                    "format": "float-quantized",
-                }
-                | json.loads(scheme)
-                for index, scheme in enumerate(schemes)
-            },
-            "ignore": self.ignored,
-        }
+        config.quantization_config = self.description.as_config()
         vars(config).pop(CAP_KEY, None)
-        if cap := self.caps.pop():
+        if cap := self.description.caps.pop():
             setattr(config, CAP_KEY, cap)
         return config
-
-
-def _in_shards(
-    tensors: Iterator[tuple[str, Tensor]], most_bytes: int
-) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > most_bytes:
-            yield shard
-            shard.clear()
-            size = 0
-        # Safetensors refuses tensors that share memory, as experts do.
-        shard[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        size += tensor.nbytes
-    yield shard
-
-
-def _write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]], most_bytes: int) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
-    contents, total = [], 0
-    for number, shard in enumerate(_in_shards(tensors, most_bytes)):
-        try:
-            save_file(shard, folder / str(number), {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"{folder.parent}: {error}") from None
-        contents.append(list(shard))
-        total += sum(tensor.nbytes for tensor in shard.values())
-    files: dict[str, str] = {}
-    for number, names in enumerate(contents):
-        file = (
-            f"model-{number + 1:05}-of-{len(contents):05}.safetensors"
-            if len(contents) > 1
-            else WHOLE
-        )
-        (folder / str(number)).rename(folder / file).chmod(folder.stat().st_mode & 0o666)
-        files |= dict.fromkeys(names, file)
-    if len(contents) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": files}
-        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")

@@ -192,3 +192,8 @@ def read(folder: Path) -> Schemes | None:
         raise BadFileError(f"{path}: its quantization has no {error}") from None
     except (ValueError, TypeError, AttributeError, re.error) as error:
         raise BadFileError(f"{path}: its quantization is of an unknown scheme: {error}") from None
+
+
+def require_float(folder: Path) -> None:
+    if read(folder) is not None:
+        raise BadFileError(f"{folder / 'config.json'}: it is quantized already")

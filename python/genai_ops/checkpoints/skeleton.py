@@ -25,6 +25,8 @@ def build(folder: Path, dtype: torch.dtype | None, device: torch.device) -> Any:
             )
         with torch.device("meta"):
             model = make(config, dtype=dtype)
+    except MemoryError:
+        raise
     except Exception as error:  # Each model checks its config in its own way.
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         raise BadFileError(

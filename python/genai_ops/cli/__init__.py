@@ -2,17 +2,24 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import genai_ops
 from genai_ops._files import BadFileError
+from genai_ops._startup import INTERRUPTED
 from genai_ops.bench.case import NotMeasured
 from genai_ops.bench.worker import WorkerError
 from genai_ops.cli import bench, bump, compare, demo, info, quantize, tune
 from genai_ops.cli.output import complain
+
+# How torch, C++ and Rust say it, none of them with a MemoryError.
+_OUT_OF_MEMORY = re.compile("(?i)can(no|')t allocate memory|out of memory|bad_alloc|MemoryError")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,19 +31,40 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)
     args = parser.parse_args(argv)
-    # A scheduler's request to stop then saves what Ctrl-C would.
-    is_main = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
-    try:
-        return args.run(args)
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # As after `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except (BadFileError, NotMeasured, WorkerError, OSError) as error:
-        complain(str(error))
-        return 2
-    finally:
-        if before is not None:
-            signal.signal(signal.SIGTERM, before)
+    with _stop_requests() as requests, warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: complain(f"warning: {message}")
+        try:
+            return args.run(args)
+        except BrokenPipeError:  # As after `| head`.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
+        except BaseException as error:
+            # Another library may have turned the KeyboardInterrupt into an error of its own.
+            if requests or isinstance(error, KeyboardInterrupt):
+                complain("interrupted")
+                return INTERRUPTED
+            reason = " ".join(str(error).split())
+            if isinstance(error, BadFileError | NotMeasured | WorkerError | OSError):
+                complain(reason)
+            elif isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(reason):
+                complain("out of memory" + f": {reason}" * bool(reason))
+            else:
+                raise
+            return 2
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Lists the signals so far. A scheduler's request to stop saves what Ctrl-C would."""
+    requests: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        requests.append(number)
+        raise KeyboardInterrupt
+
+    with ExitStack() as restore:
+        is_main = threading.current_thread() is threading.main_thread()
+        for number in (signal.SIGINT, signal.SIGTERM) if is_main else ():
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                restore.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield requests

@@ -3,9 +3,8 @@
 import argparse
 from pathlib import Path
 
-from genai_ops.checkpoints import load_model
-from genai_ops.checkpoints.files import COMPANIONS, folder_of
-from genai_ops.checkpoints.save import save_with_files
+from genai_ops.bench.figures import printable
+from genai_ops.checkpoints.quantize import quantize_checkpoint
 from genai_ops.cli.output import complain, progress
 from genai_ops.nn import RECIPES
 
@@ -25,22 +24,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.out.exists() and any(args.out.iterdir()):
-        complain(f"OUT is {args.out}, which is not empty")
-        return 2
-    folder = folder_of(args.model)
     skip = [name.strip() for name in args.skip.split(",") if name.strip()]
     try:
         with progress("Quantizing") as update:
-            model = load_model(folder, recipe=args.recipe, skip=skip, progress=update)
+            report = quantize_checkpoint(args.model, args.out, args.recipe, skip, update)
     except ValueError as error:
         complain(str(error))
         return 2
-    save_with_files(
-        model,
-        args.out,
-        {path for each in COMPANIONS for path in folder.glob(each) if path.is_file()},
-    )
-    size = sum(path.stat().st_size for path in args.out.glob("*.safetensors"))
-    print(f"Wrote {size / 2**20:,.0f} MiB of weights to {args.out}")
+    print(f"Wrote {report.weight_bytes / 2**20:,.0f} MiB of weights to {args.out}")
+    if names := ", ".join(sorted(set(report.left_out))):
+        print(printable(f"Left out, as other copies of the float weights: {names}"))
     return 0
