@@ -1,6 +1,8 @@
 """Each kind of shape file gives the same shapes however it was saved, or says what is wrong."""
 
+import contextlib
 import json
+import time
 
 import pytest
 from hypothesis import given
@@ -107,7 +109,11 @@ def test_as_people_write_a_number(saved, number):
         ("- {M: 1, N: 4,096, K: 3}\n", "line 1: a comma splits a number"),
         ("- {M: 1, N: 2, K: 3\n- x: [\n", r"line \d: it is not YAML"),
         ('{"hidden_size": 8,\n}', "line 2: it is not JSON"),
-        ('{"hidden_size": 8}', "it has no num_attention_heads"),
+        ('{"hidden_size": 8}', "its model_type is None, which transformers .* cannot build"),
+        ('{"model_type": "llama", "hidden_size": "x"}', "transformers cannot build it"),
+        ('{"model_type": "llama", "num_hidden_layers": 1000000000}', "over the limit of 4096"),
+        ("Tests:\n- matrix_size: *elsewhere\n", r"line 2: \*elsewhere is defined neither"),
+        ("[0]:transA,transB,m,n,k\n    T,N,5\n", "line 2: N is ''"),
         (b"PK\x03\x04", "it is a workbook"),
         (b"1" * (17 << 20), "over the limit of 16 MiB"),
         (
@@ -177,6 +183,141 @@ def test_a_config_gives_as_many_weights_as_its_model_has(tmp_path, family):
     nested = {"text_config": json.loads((tmp_path / "config.json").read_text())}
     (tmp_path / "nested.json").write_text(json.dumps(nested))
     assert layers(tmp_path / "nested.json") == layers(tmp_path)
+
+
+def test_a_config_that_asks_for_an_attention_kernel(saved):
+    config = {"model_type": "llama", "num_hidden_layers": 1}
+    expected = listed(saved(json.dumps(config)))
+    for key in ("attn_implementation", "_attn_implementation"):
+        assert listed(saved(json.dumps(config | {key: "flash_attention_2"}))) == expected
+
+
+def test_a_hybrid_models_own_layers(tmp_path):
+    import transformers
+
+    transformers.Qwen3NextConfig().save_pretrained(tmp_path)
+    assert layers(tmp_path) == {
+        "in_proj_qkvz": (12288, 2048, 0),
+        "in_proj_ba": (64, 2048, 0),
+        "out_proj": (2048, 4096, 0),
+        "qkv_proj": (8192 + 2 * 512, 2048, 0),  # Its queries carry a gate.
+        "o_proj": (2048, 4096, 0),
+        "experts.gate_up_proj": (1024, 2048, 512),
+        "experts.down_proj": (2048, 512, 512),
+        "shared_expert.gate_up_proj": (1024, 2048, 0),
+        "shared_expert.down_proj": (2048, 512, 0),
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "label", "expected"),
+    [
+        ("GPT2", "c_fc", (3072, 768, 0)),  # It holds its weights as [K, N].
+        ("Llama4", "experts.down_proj", (5120, 8192, 16)),  # So do these experts.
+        ("SwitchTransformers", "experts.wi", (2048, 768, 8)),  # A list of modules.
+        ("NemotronH", "o_proj", (4096, 4096, 0)),  # Its config holds infinity.
+    ],
+)
+def test_other_ways_to_hold_a_weight(tmp_path, family, label, expected):
+    import transformers
+
+    getattr(transformers, f"{family}Config")().save_pretrained(tmp_path)
+    assert layers(tmp_path)[label] == expected
+
+
+def test_a_preset_is_its_models_layers(tmp_path):
+    import transformers
+
+    transformers.DeepseekV3Config(num_hidden_layers=4).save_pretrained(tmp_path)
+    assert layers("deepseek-v3").items() <= layers(tmp_path).items()
+
+
+PROFILED = "Problem,Provider,gemm_kind,m,n,k,A,B,C,alpha,batch_count,cta_m,Flops/Byte\n"
+PROFILED += "1,CUTLASS,universal,16,8,32,fe4m3:row,fe4m3:column,f32:row,1,1,128,9\n"
+RESULT = """hipBLASLt version: 1000
+Device ID 0 : AMD Instinct MI300X, with 206.1 GB memory, "max." SCLK 2100 MHz
+Is supported 1 / Total solutions: 1
+[{}]:transA,transB,grouped_gemm,batch_count,m,n,k,alpha,{}hipblaslt-Gflops,us
+    T,N,0,1,{},1,{}403.2,10.4
+    --Solution index: 7
+"""
+RUNS = "".join(
+    RESULT.format(number, "lda," * (number == 1), f"{64 << number},8,32", "32," * (number == 1))
+    for number in range(3)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "  Arguments: --m=16 --n=8 --k=32\n" * 1500 + f"CSV Results:\n\n{PROFILED}",
+            ["16x8x32"],
+        ),
+        ("m,n,k,A,B\n16,8,32,f16:row,f16:column\n", ["16x8x32"]),
+        (RUNS, ["8x64x32", "8x128x32", "8x256x32"]),
+        (
+            f"hipblaslt-bench -v\n{RUNS}hipblaslt-bench -m 64 -n 8 -k 32\n"
+            "hipblaslt-bench -m 5 -n 6 -k 7",
+            ["8x64x32", "8x128x32", "8x256x32", "6x5x7"],
+        ),
+        ("M,N,K\n1,2,3\nname,K,N,M\nx,4,5,6\n", ["1x2x3", "6x5x4"]),
+        ("base: &b {M: 64, N: 16, K: 32}\ncases: [{<<: *b, N: 32}]\n", ["16x64x32", "32x64x32"]),
+        ("a: &a {K: 8}\nb: &b {K: 9, N: 2}\ncases: [{<<: [*a, *b], M: 3}]\n", ["2x3x8"]),
+        (
+            "# hipblaslt-bench --yaml me\n- {M: 8..24..8, N: 1, K: 2}\n",
+            ["1x8x2", "1x16x2", "1x24x2"],
+        ),
+        ("- {grouped_gemm: 2, M: [1, 2], N: [3, 4], K: [5, 6]}\n", ["3x1x5", "4x2x6"]),
+        ("Layers:\n  - LayerType: GEMM\n    Size: [64, 8, 32, 1]\n", ["8x64x32"]),
+        ('{"cases": [{"M": 64, "N": 8, "K": 32}]}', ["8x64x32"]),
+        ('name,M,N,K\n#1 qkv,16,64,64\n#note\n"# x",1,2,3\n', ["16x64x64", "1x2x3"]),
+        ("name,M,N,K\n//enc/qkv,16,64,64\n// note\nx,1,2,3\n", ["16x64x64", "1x2x3"]),
+        ("M,N,K\n1,2,3\n\ufeffK,N,M\n7,8,9\n", ["1x2x3", "9x8x7"]),
+        ("M,N,K,B\n1,2,3,fp8\n", ["1x2x3"]),
+        ("# M N K\n- {M: 4, N: 16, K: 32}\n", ["16x4x32"]),
+        ("tests: [{M: 1, N: 1, K: 1}]\nmore: [{M: 2, N: 2, K: 2}]\n", ["1x1x1", "2x2x2"]),
+        ("Tests:\n- {M: [0, 4], N: 2, K: 3}\n- {M: 1, N: 1, K: 0}\n", ["2x4x3"]),
+        ("M,N,K,name\n#16,64,64,old\n1,2,3,#2\n", ["1x2x3"]),
+    ],
+    ids=lambda value: str(value)[:25],
+)
+def test_what_the_real_tools_and_people_write(saved, text, expected):
+    assert listed(saved(text)) == expected
+
+
+def test_a_row_that_may_be_a_comment_is_not_dropped_silently(saved):
+    with pytest.warns(UserWarning, match="line 2 is taken for a comment"):
+        assert listed(saved("name,M,N,K\n# old,16,64,64\nnew,1,2,3\n")) == ["1x2x3"]
+
+
+def test_a_problem_set_with_included_files(saved, tmp_path):
+    (tmp_path / "common.yaml").write_text(
+        "include: shapes\nArguments:\n  - M: c_int64\nDefaults: {M: 128, N: 128, K: 128}\n"
+        "Definitions:\n  - &small\n    - {M: 8, N: 4, K: 2}\n  - &unused [{M: 9, N: 9, K: 9}]\n"
+    )
+    path = saved(
+        "---\ninclude: common.yaml\ninclude: ../not/here.yaml\nTests:\n"
+        "- name: first\n  function:\n    matmul: *precisions\n  batch_count: 3\n"
+        "  matrix_size: *small\n"
+        "- {name: second, K: 7, matrix_size: [{M: 5, N: 6}]}\n- {name: third, M: 1}\n...\n"
+    )
+    entries = shapes.resolve(str(path), [1], read := [])
+    assert [(label, str(shape), groups) for label, shape, groups in entries] == [
+        ("first", "4x8x2", 3),
+        ("second", "6x5x7", 0),
+        ("third", "128x1x128", 0),
+    ]
+    assert {each.name for each in read} == {"shapes", "common.yaml"}
+
+
+@pytest.mark.parametrize("word", ["a", "TunableOp", "1", "-", "nn_"])
+def test_a_long_word_takes_linear_time(saved, word):
+    """At this length, a pattern that is quadratic would take hours."""
+    start = time.process_time()
+    with contextlib.suppress(shapes.ShapeError):
+        assert listed(saved(FILES["tunable op"] + word * (10**6 // len(word)))) == EXPECTED
+    assert time.process_time() - start < 60
 
 
 @pytest.mark.parametrize("kind", FILES)

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from genai_ops.bench.case import Shape
@@ -14,6 +15,19 @@ class Entry(NamedTuple):
     shape: Shape
     groups: int = 0
     """Experts, or matrices of a batch, where the source has them."""
+
+
+class Layer(NamedTuple):
+    """A model's weight, or one of each of its experts."""
+
+    label: str
+    n: int
+    k: int
+    groups: int = 0
+
+
+def for_tokens(layers: Iterable[Layer], tokens: Sequence[int]) -> list[Entry]:
+    return [Entry(label, Shape(m, n, k), groups) for label, n, k, groups in layers for m in tokens]
 
 
 class ShapeError(ValueError):

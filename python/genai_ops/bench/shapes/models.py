@@ -1,127 +1,169 @@
-"""The GEMMs of a transformer, from its Hugging Face config, and the presets."""
+"""The GEMMs of a Hugging Face config's model, found by building it on the meta device."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import json
+import re
+import tempfile
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from genai_ops.bench.case import Shape
-from genai_ops.bench.shapes.entries import Entry, ShapeError, size
+import torch
+from torch import nn
 
+from genai_ops.bench.shapes.entries import Entry, Layer, ShapeError, for_tokens
+from genai_ops.bench.shapes.presets import PRESETS, preset
 
-def _llama(hidden: int, intermediate: int, heads: int) -> dict[str, int]:
-    return {
-        "hidden_size": hidden,
-        "intermediate_size": intermediate,
-        "num_attention_heads": heads,
-        "num_key_value_heads": 8,
-    }
+__all__ = ["PRESETS", "from_config", "preset"]
 
-
-_CONFIGS = {
-    "llama3-8b": _llama(4096, 14336, 32),
-    "llama3-70b": _llama(8192, 28672, 64),
-    "llama3-405b": _llama(16384, 53248, 128),
-    "deepseek-v3": {
-        "hidden_size": 7168,
-        "intermediate_size": 18432,
-        "num_attention_heads": 128,
-        "q_lora_rank": 1536,
-        "kv_lora_rank": 512,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "v_head_dim": 128,
-        "moe_intermediate_size": 2048,
-        "n_routed_experts": 256,
-        "first_k_dense_replace": 3,
-    },
-    # Qwen3-235B-A22B.
-    "qwen3-moe": {
-        "hidden_size": 4096,
-        "num_attention_heads": 64,
-        "num_key_value_heads": 4,
-        "head_dim": 128,
-        "moe_intermediate_size": 1536,
-        "num_experts": 128,
-    },
+MOST_LAYERS = 4096
+# Serving engines run projections of the same input as one GEMM.
+_FUSED = {
+    ("q_proj", "k_proj", "v_proj"): "qkv_proj",
+    ("query", "key", "value"): "qkv_proj",
+    ("q", "k", "v"): "qkv_proj",
+    ("q_a_proj", "kv_a_proj_with_mqa"): "qkv_a_proj",
+    ("q_proj", "kv_a_proj_with_mqa"): "qkv_a_proj",
+    ("gate_proj", "up_proj"): "gate_up_proj",
 }
-_WIDTHS = {
-    "tbe": (4, 24, 32, 36, 64, 72, 96, 124, 128, 252, 256, 320, 384, 508, 512, 576, 768, 1024),
-    "tbe-int4": (32, 56, 64, 96, 120, 128, 248, 256, 320, 384, 512, 576, 768, 1024),
-}
-PRESETS = [*_CONFIGS, *_WIDTHS]
-_UNGATED = {
-    "gpt2",
-    "gpt_neox",
-    "gptj",
-    "opt",
-    "bloom",
-    "falcon",
-    "bert",
-    "roberta",
-    "phi",
-    "starcoder2",
-    "gpt_bigcode",
-}
+_NO_BEARING = re.compile("quantization_config|auto_map|_?(attn|experts)_implementation")
+_CROSS_ATTENTION = re.compile("(?i)cross|encoder_attn|EncDec")
+_ROUTER = re.compile(r"(^|\.)(router(\..*)?|gate|shared_expert_gate)$")
 
 
-def _layers(config: Mapping[str, Any]) -> Iterator[tuple[str, int, int, int]]:
-    """Each one's name, N, K and number of experts. Projections of the same input are fused."""
+def _for_building(config: dict[str, Any]) -> dict[str, Any]:
+    """Refuses a huge model, and drops what could stop the build but has no bearing on shapes."""
+    kept = {key: value for key, value in config.items() if not _NO_BEARING.fullmatch(key)}
+    for key, value in kept.items():
+        if isinstance(value, dict):
+            kept[key] = _for_building(value)
+        elif (
+            re.fullmatch(r"\w{0,40}(layers?|experts)", key)
+            and isinstance(value, int)
+            and value > MOST_LAYERS
+        ):
+            raise ShapeError(f"{key} is {value}, which is over the limit of {MOST_LAYERS}")
+    return kept
 
-    def get(*names: str, default: int | None = None) -> int:
-        for name in names:
-            if config.get(name) not in (None, 0):
-                return size(config[name], name)
-        if default is None:
-            raise ShapeError(f"it has no {names[0]}, so it is not a transformer's config")
-        return default
 
-    hidden, heads = get("hidden_size", "n_embd", "d_model"), get("num_attention_heads", "n_head")
-    if rank := get("kv_lora_rank", default=0):
-        plain, rotary, value = (get(f"{name}_head_dim") for name in ("qk_nope", "qk_rope", "v"))
-        q_rank = get("q_lora_rank", default=0)
-        yield "qkv_a_proj", q_rank + rank + rotary, hidden, 0
-        yield "q_b_proj", heads * (plain + rotary), q_rank or hidden, 0
-        yield "kv_b_proj", heads * (plain + value), rank, 0
-    else:
-        value = get("head_dim", default=max(hidden // heads, 1))
-        shared = get("num_key_value_heads", default=1 if config.get("multi_query") else heads)
-        yield "qkv_proj", (heads + 2 * shared) * value, hidden, 0
-    yield "o_proj", hidden, heads * value, 0
+def _build(config: dict[str, Any]) -> Any:
+    """No code of the model's own is run."""
+    import transformers
 
-    is_gated = str(config.get("model_type")) not in _UNGATED
-    dense = ("intermediate_size", "n_inner", "ffn_dim")
-    experts = get("n_routed_experts", "num_local_experts", "num_experts", default=0)
-    widths = (
-        [("", get(*dense, default=None if is_gated else 4 * hidden), 0)]
-        if not experts or config.get("first_k_dense_replace") or config.get("mlp_only_layers")
-        else []
-    )
-    if experts:
-        widths.append(("experts.", get("moe_intermediate_size", *dense), experts))
-    for prefix, width, groups in widths:
-        yield (
-            prefix + ("gate_up_proj" if is_gated else "up_proj"),
-            (1 + is_gated) * width,
-            hidden,
-            groups,
+    named = getattr(transformers, str((config.get("architectures") or [""])[0]), None)
+    kind: Any = getattr(named, "config_class", None)
+    if config.get("model_type") in transformers.CONFIG_MAPPING:
+        kind = transformers.CONFIG_MAPPING[config["model_type"]]
+    if kind is None:
+        raise ShapeError(
+            f"its model_type is {config.get('model_type')!r}, which transformers "
+            f"{transformers.__version__} cannot build; list its shapes as MxNxK instead"
         )
-        yield prefix + "down_proj", hidden, width, groups
+    with tempfile.NamedTemporaryFile("w") as file:  # Only its reader knows how it spells infinity.
+        json.dump({key: value for key, value in config.items() if key != "model_type"}, file)
+        file.flush()
+        built = kind.from_json_file(file.name)
+    with torch.device("meta"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They would be about weights that are never made.
+        if named is not None and type(built) not in transformers.MODEL_MAPPING:
+            return named._from_config(built)
+        return transformers.AutoModel.from_config(built, trust_remote_code=False)
+
+
+def _language_model(config: dict[str, Any]) -> Any:
+    """Of a model that also sees or hears, the part that reads text."""
+    if not isinstance(text := config.get("text_config"), dict):
+        return _build(config)
+    try:
+        return _build(text)
+    except ValueError:  # It cannot stand alone.
+        return _build(config).get_decoder()
+
+
+def _weights(model: Any) -> Iterator[Layer]:
+    """Those of the repeated blocks, by their full names. Routers are left out."""
+    from transformers.pytorch_utils import Conv1D
+
+    hidden = getattr(model.config, "hidden_size", None)
+    for path, module in model.named_modules():
+        if not re.search(r"\.\d+\.", f".{path}.") or isinstance(
+            module, nn.Embedding | nn.modules.conv._ConvNd
+        ):
+            continue
+        for name, weight in module.named_parameters(path, recurse=False):
+            name, sizes = name.removesuffix(".weight"), tuple(weight.shape)
+            if len(sizes) < 2 or 0 in sizes or (_ROUTER.search(name) and sizes[0] < sizes[-1]):
+                continue
+            if isinstance(module, nn.Linear | Conv1D) and len(sizes) == 2:
+                n, k = sizes[::-1] if isinstance(module, Conv1D) else sizes
+                yield Layer(name, n, k)
+            elif len(sizes) == 3 and re.search("(?i)expert|moe", type(module).__name__):
+                count, n, k = sizes
+                is_down = re.search("down|output", name.rpartition(".experts")[2])
+                if getattr(module, "is_transposed", (k if is_down else n) == hidden):
+                    n, k = k, n
+                yield Layer(name, n, k, count)
+            elif hidden and weight.numel() >= hidden * hidden:
+                warnings.warn(
+                    f"{type(module).__name__} has a weight of {list(sizes)} outside any "
+                    "linear layer, which is not listed",
+                    stacklevel=1,
+                )
+
+
+def _fused(weights: dict[str, Layer]) -> Iterator[Layer]:
+    taken: set[str] = set()
+    for name, layer in weights.items():
+        home, _, leaf = name.rpartition(".")
+        for parts, whole in _FUSED.items() if name not in taken else ():
+            names = [f"{home}.{part}" for part in parts]
+            if (
+                leaf in parts
+                and all(each in weights and weights[each][2:] == layer[2:] for each in names)
+                and not _CROSS_ATTENTION.search(home)
+            ):
+                taken.update(names)
+                yield layer._replace(
+                    label=f"{home}.{whole}", n=sum(weights[each].n for each in names)
+                )
+                break
+        if name not in taken:
+            yield layer
+
+
+def _distinct(layers: list[Layer]) -> list[Layer]:
+    """Each once, under the shortest end of its name that tells it from the others."""
+    in_a_list = re.compile(r"(?<=experts)\.(?:expert_)?\d+(?=\.)")
+    counts = Counter(in_a_list.sub("", each.label) for each in layers)
+    by_path: dict[Layer, None] = {}
+    for label, n, k, groups in layers:
+        name, is_listed = in_a_list.subn("", label)
+        path = re.split(r"(?:^|\.)\d+\.", name, maxsplit=1)[-1]
+        by_path[Layer(path, n, k, counts[name] if is_listed else groups)] = None
+    short = {
+        each: each._replace(
+            label=re.sub(r"^.*?(?=(\b\w*experts?\.)?\w+$)", "", each.label, count=1)
+        )
+        for each in by_path
+    }
+    uses = Counter(each.label for each in set(short.values()))
+    return list(
+        dict.fromkeys(brief if uses[brief.label] == 1 else full for full, brief in short.items())
+    )
 
 
 def from_config(config: Any, tokens: Sequence[int]) -> list[Entry]:
-    if isinstance(config, dict) and isinstance(config.get("text_config"), dict):
-        config = config["text_config"]
     if not isinstance(config, dict):
         raise ShapeError("it is not a transformer's config")
-    return [
-        Entry(name, Shape(m, n, k), groups)
-        for name, n, k, groups in _layers(config)
-        for m in tokens
-    ]
-
-
-def preset(name: str, tokens: Sequence[int]) -> list[Entry]:
-    if name in _WIDTHS:
-        return [
-            Entry("", Shape(512, rows, dim)) for rows in (2000, 500_000) for dim in _WIDTHS[name]
-        ]
-    return from_config(_CONFIGS[name], tokens)
+    config = _for_building(config)
+    try:
+        model = _language_model(config)
+    except (ShapeError, MemoryError):
+        raise
+    except Exception as error:  # Each model checks its config in its own way.
+        reason = " ".join(str(error).split())[:300]
+        raise ShapeError(
+            f"transformers cannot build it: {type(error).__name__}: {reason}"
+        ) from None
+    layers = list(_fused({each.label: each for each in _weights(model)}))
+    return for_tokens(_distinct(layers), tokens)

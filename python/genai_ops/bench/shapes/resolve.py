@@ -9,40 +9,64 @@ from itertools import islice
 from pathlib import Path
 
 from genai_ops._files import BadFileError, read_limited
-from genai_ops.bench.shapes import hipblaslt, models, tables
+from genai_ops.bench.shapes import hipblaslt, models, presets, tables
 from genai_ops.bench.shapes.entries import Entry, ShapeError, parse_mnk
 
 LARGEST_MIB, MOST_ROWS = 16, 200_000
 
 
-def _entries_in(text: str, tokens: Sequence[int]) -> Iterable[Entry]:
-    lines = io.StringIO(text, newline=None).readlines()
-    # Text pasted from a page may bring a code fence, and people comment JSON.
-    lines = ["\n" if line.lstrip().startswith(("```", "//")) else line for line in lines]
-    text = "".join(lines)
-    if re.match(r'\s*\{\s*["}]', text):
-        try:
-            return models.from_config(json.loads(text), tokens)
-        except json.JSONDecodeError as error:
-            raise tables.at_line(error.lineno, f"it is not JSON: {error.msg}") from None
-    if hipblaslt.has_commands(text):
-        return hipblaslt.from_commands(lines)
-    if tables.is_tunable_op(text):
-        return tables.from_tunable_op(lines)
-    if header := tables.find_header(lines):
-        return tables.from_table(lines, *header)
-    return hipblaslt.from_yaml(text) if hipblaslt.is_yaml(text) else tables.from_list(lines)
+class _Files:
+    """Reads shape files as text, and lists them."""
 
+    def __init__(self, paths: list[Path]) -> None:
+        self.paths = paths
 
-def _from_file(path: Path, tokens: Sequence[int]) -> list[Entry]:
-    path = path / "config.json" if path.is_dir() else path
-    try:
+    def read(self, path: Path) -> str:
+        self.paths.append(path)
         data = read_limited(path, LARGEST_MIB)
         if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
             raise ShapeError("it is a workbook or an archive; save it as CSV")
         # Only labels can hold anything but ASCII, so a wrong guess harms no size.
-        text = data.decode(json.detect_encoding(data), errors="replace")
-        entries = list(islice(_entries_in(text, tokens), MOST_ROWS + 1))
+        return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def _is_yaml(text: str) -> bool:
+    if re.search(r"(?m)^(Tests|Layers|include):", text):
+        return True
+    return all(re.search(rf"(?i)(?<!\w)[\"']?{name}[\"']?\s*:", text) for name in "mnk")
+
+
+def _entries_in(path: Path, files: _Files, tokens: Sequence[int]) -> Iterable[Entry]:
+    lines = io.StringIO(files.read(path), newline=None).readlines()
+    # Text pasted from a page may bring a code fence, and files that were joined have a BOM each.
+    rows = ["\n" if line.lstrip().startswith("```") else line.lstrip("\ufeff") for line in lines]
+    lines = ["\n" if line.lstrip().startswith("//") else line for line in rows]  # As in JSONC.
+    text = "".join(lines)
+    if re.match(r'\s*\{\s*["}]', text) and ('"model_type"' in text or not _is_yaml(text)):
+        try:
+            return models.from_config(json.loads(text), tokens)
+        except json.JSONDecodeError as error:
+            raise tables.at_line(error.lineno, f"it is not JSON: {error.msg}") from None
+    header = tables.find_header(lines)
+    if header and tables.is_hipblaslts_log(lines[header[0]]):
+        return hipblaslt.from_log(lines, header)
+    if hipblaslt.has_commands(text):
+        return hipblaslt.from_commands(lines)
+    if tables.is_tunable_op(text):
+        return tables.from_tunable_op(lines)
+    if header and not (lines[header[0]].lstrip().startswith("#") and _is_yaml(text)):
+        return tables.from_table(rows, *header)
+    if not _is_yaml(text):
+        return tables.from_list(lines)
+    from genai_ops.bench.shapes.yaml_files import from_yaml  # Only these files need PyYAML.
+
+    return from_yaml(text, path, files.read)
+
+
+def _from_file(path: Path, files: _Files, tokens: Sequence[int]) -> list[Entry]:
+    path = path / "config.json" if path.is_dir() else path
+    try:
+        entries = list(islice(_entries_in(path, files, tokens), MOST_ROWS + 1))
         if not 0 < len(entries) <= MOST_ROWS:
             raise ShapeError(
                 f"it has over {MOST_ROWS:,} shapes" if entries else "it holds no shape"
@@ -56,19 +80,22 @@ def _from_file(path: Path, tokens: Sequence[int]) -> list[Entry]:
     return entries
 
 
-def resolve(source: str, tokens: Sequence[int]) -> list[Entry]:
-    """Of presets, shapes and files, between commas. `tokens` are a model's values of M."""
-    entries = []
+def resolve(source: str, tokens: Sequence[int], read: list[Path] | None = None) -> list[Entry]:
+    """Of presets, shapes and files, between commas. `tokens` are a model's values of M.
+
+    Every file that it reads is added to `read`.
+    """
+    entries, files = [], _Files([] if read is None else read)
     for part in [source] if os.path.exists(source) else map(str.strip, source.split(",")):
-        if part.lower() in models.PRESETS and not os.path.isfile(part):
-            entries += models.preset(part.lower(), tokens)
-        elif os.path.exists(part):
-            entries += _from_file(Path(part), tokens)
+        if part.lower() in presets.PRESETS and not os.path.isfile(part):
+            entries += presets.preset(part.lower(), tokens)
+        elif os.path.exists(path := os.path.expanduser(part)):
+            entries += _from_file(Path(path), files, tokens)
         elif shape := parse_mnk(part):
             entries.append(Entry("", shape))
         else:
             raise ShapeError(
                 f"{part!r} is no file, no MxNxK as in 16x4096x4096, "
-                f"and none of {', '.join(models.PRESETS)}"
+                f"and none of {', '.join(presets.PRESETS)}"
             )
     return entries

@@ -2,23 +2,42 @@
 
 import csv
 import re
+import warnings
 from collections.abc import Iterator
 
 from genai_ops.bench.case import Shape
 from genai_ops.bench.shapes.entries import Entry, ShapeError, parse_mnk, size
 
-_GROUPS = ("b", "batch", "batch_count", "g", "groups")
+_GROUPS = ("batch_count", "batch", "groups", "g", "b")
 _LABELS = ("label", "name", "layer")
-_TUNABLE_OP = re.compile(r"\w*TunableOp\w*", re.I)
+_OPERAND_TYPE = re.compile(r"(?i)(torch\.)?(b?f|fp|float|bfloat|u?int|[ise])\d|half|float")
+_TUNABLE_OP = re.compile(r"(?i)\b\w{0,100}TunableOp\w{0,200}")
+_MAY_BE_A_HEADER = re.compile(r"(?i)\bk\b(?!:)")
+_RUN_NUMBER = re.compile(r"^\W{0,9}\[\d{1,9}\]:")
+"""hipblaslt-bench starts each header with one."""
 
 
 def at_line(number: int, error: object) -> ShapeError:
     return ShapeError(f"line {number}: {error}")
 
 
-def _is_comment(cell: str) -> bool:
-    """A spreadsheet's errors start with the same sign."""
-    return cell.startswith("#") and not re.fullmatch(r"#(N/A|[A-Z/0]+[!?]|##+)", cell)
+def _is_comment(number: int, line: str, cells: list[str], names: list[str]) -> bool:
+    """A spreadsheet's errors start with the same sign, and so may a label, as in `#1 qkv`."""
+    if not cells[0].startswith(("#", "//")) or re.fullmatch(r"#(N/A|[A-Z/0]+[!?]|##+)", cells[0]):
+        return False
+    sizes = [cell for name, cell in zip(names, cells, strict=False) if name in ("m", "n", "k")]
+    if (
+        names[0] in ("m", "n", "k", *_GROUPS)
+        or len(sizes) < 3
+        or not all(each[:1].isdigit() for each in sizes)
+    ):
+        return True
+    if is_spaced := line.lstrip().startswith(("# ", "// ")):
+        warnings.warn(
+            f"line {number} is taken for a comment; if {cells[0][:40]!r} is its label, quote it",
+            stacklevel=1,
+        )
+    return is_spaced
 
 
 def _rows(lines: list[str], first: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -29,20 +48,36 @@ def _rows(lines: list[str], first: int, delimiter: str) -> Iterator[tuple[int, l
             cells = [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
-            if cells and not _is_comment(cells[0]) and not re.fullmatch("[-:=]+", "".join(cells)):
+            if cells and not re.fullmatch("[-:=]+", "".join(cells)):
                 yield first + reader.line_num, cells
     except csv.Error as error:
         raise at_line(first + reader.line_num, error) from None
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [re.sub("[ -]+", "_", cell.strip().strip("\"' ").lower()) for cell in cells]
+    cells = [_RUN_NUMBER.sub("", cell).strip().strip("\"' ") for cell in cells]
+    return [re.sub("[ -]+", "_", cell.lower()) for cell in cells]
+
+
+def is_hipblaslts_log(header: str) -> bool:
+    return bool(_RUN_NUMBER.match(header)) or "hipblaslt-gflops" in header.lower()
+
+
+def _results_only(lines: list[str], delimiter: str) -> list[str]:
+    """Blanks what hipblaslt-bench prints between its results. A result follows each header."""
+    kept, follows_a_header = [], False
+    for line in lines:
+        is_kept = follows_a_header or is_hipblaslts_log(line) or line.count(delimiter) >= 6
+        kept.append(line if is_kept else "\n")
+        if line.strip():
+            follows_a_header = is_hipblaslts_log(line)
+    return kept
 
 
 def find_header(lines: list[str]) -> tuple[int, str] | None:
     """The index of the line that names M, N and K, and the delimiter."""
-    for index, line in enumerate(lines[:1000]):
-        for delimiter in ",;\t| ":
+    for index, line in enumerate(lines):  # A tool's log may come first.
+        for delimiter in ",;\t| " if _MAY_BE_A_HEADER.search(line) else "":
             names = _names(line.split(delimiter))
             if {"m", "n", "k"} <= set(names) and (delimiter != " " or len(line.split()) <= 4):
                 return index, delimiter
@@ -52,19 +87,28 @@ def find_header(lines: list[str]) -> tuple[int, str] | None:
 def from_table(lines: list[str], first: int, delimiter: str) -> Iterator[Entry]:
     if delimiter == " ":
         lines = [line.strip() + "\n" for line in lines]
+    if is_hipblaslts_log(lines[first]):
+        lines = _results_only(lines, delimiter)
     rows = _rows(
         [line.lstrip("# ") if i == first else line for i, line in enumerate(lines)],
         first,
         delimiter,
     )
-    header_line, header = next(rows)
-    names = _names(header)
-    if any(names.count(name) != 1 for name in "mnk"):
-        raise at_line(header_line, "each of M, N and K must head one column")
-    # hipblaslt-bench prints this column, and its matrices are column-major.
-    order = "nmk" if any(name.endswith("transa") for name in names) else "mnk"
+    names: list[str] = []
     for number, cells in rows:
-        if _names(cells) == names:
+        # Files that were joined have a header each, whose columns may differ.
+        if not names or (
+            any(cell in ("k", "K") for cell in cells) and {"m", "n", "k"} <= set(_names(cells))
+        ):
+            names = _names([cells[0].lstrip("# "), *cells[1:]])
+            if any(names.count(name) != 1 for name in "mnk"):
+                raise at_line(number, "each of M, N and K must head one column")
+            # hipblaslt-bench prints this column, and its matrices are column-major.
+            order = "nmk" if any(name.endswith("transa") for name in names) else "mnk"
+            # In the CUTLASS profiler's output, A and B are the operands' types.
+            counting = [name for name in _GROUPS if name != "b" or "a" not in names]
+            continue
+        if _is_comment(number, lines[number - 1], cells, names):
             continue
         row = dict(zip(names, cells, strict=False))
         try:
@@ -73,21 +117,26 @@ def from_table(lines: list[str], first: int, delimiter: str) -> Iterator[Entry]:
             if re.fullmatch(r"(?i)((grand |sub)?totals?|sum|average):?", next(filter(None, cells))):
                 raise ShapeError("it is a total, and not a shape; delete it")
             shape = Shape(*(size(row.get(name, ""), name.upper()) for name in order))
-            groups = next((size(row[name], name) for name in _GROUPS if row.get(name)), 0)
+            counts = [name for name in counting if row.get(name)]
+            if counts[:1] == ["b"] and _OPERAND_TYPE.match(row["b"]):
+                counts = []
+            groups = size(row[counts[0]], counts[0]) if counts else 0
         except ShapeError as error:
             raise at_line(number, error) from None
         yield Entry(next((row[name] for name in _LABELS if row.get(name)), ""), shape, groups)
 
 
 def is_tunable_op(text: str) -> bool:
-    return bool(re.search(r"(?im)TunableOp\w*[\W]+[nt]{2}_[0-9]", text))
+    return bool(re.search(r"(?i)TunableOp\w{0,200}\W{1,200}[nt]{2}_[0-9]", text))
 
 
 def from_tunable_op(lines: list[str]) -> Iterator[Entry]:
     """Its matrices are column-major, so the first size is our N."""
     for number, line in enumerate(lines, 1):
         op, key = _TUNABLE_OP.search(line), re.search(r"(?i)\b[nt]{2}_(\w*)", line)
-        if not key and not (op and op[0].lower() != "tunableop" and re.match(r"\W*" + op[0], line)):
+        if not key and not (
+            op and op[0].lower() != "tunableop" and not re.search(r"\w", line[: op.start()])
+        ):
             continue  # A Validator row, or a title.
         try:
             if not (
