@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 import sys
 
 import pytest
@@ -105,6 +106,24 @@ def test_exit_statuses_and_warnings(command):
         "1 of the cases were measured in only one",
     ):
         assert warning in text
+
+
+def test_one_process_gives_a_change_but_no_verdict():
+    runs = [made_up(0, [factor], noise=0, processes=1) for factor in (1, 2)]
+    (change,) = compare.compare(*runs).changes
+    assert (change.interval[1], change.verdict) == (pytest.approx(1), compare.TOO_NOISY)
+
+
+def test_the_times_shown_agree_with_the_verdict(command):
+    base, new = made_up(0, drift=0), made_up(1, [1.5], drift=0)
+    for contender in new.rows[0].contenders.values():  # The machine has become much faster.
+        contender.samples = [sample * 0.6 for sample in contender.samples]
+    status, text = command(base, new)
+    ((_, _, before, after, change, _, verdict, *_),) = table_rows(text)
+    before, after = (float(each[:-3]) * (1000 if "ms" in each else 1) for each in (before, after))
+    assert (status, verdict) == (1, "slower")
+    assert after / before - 1 == pytest.approx(float(change[:-1]) / 100, abs=0.01)
+    assert re.search(r"as timed, it was (89|9\d)\d\.\d µs", text)
 
 
 GOOD = made_up(0).to_json()

@@ -2,7 +2,9 @@
 
 import csv
 import dataclasses
+import itertools
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +23,7 @@ from genai_ops.bench import (
     gpu_runtimes,
     machine,
     peers,
+    report,
     results,
     runner,
     targets,
@@ -45,7 +48,9 @@ def bench(quickly, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("op", [op for op in CASES if op not in ("decoding", "load-memory")])
+@pytest.mark.parametrize(
+    "op", [op for op in CASES if op not in ("decoding", "load-memory", "quantize-memory")]
+)
 def test_every_case_is_right_and_has_a_peer(bench, op, monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     (row,) = bench("--op", op, *SMALL, "--indices", "zipf").rows
@@ -203,6 +208,8 @@ def test_the_figures_of_a_row():
         "1.00× ±0%",
         "p",
         "1.5× MISSED",
+        "",
+        "",
     ]
     assert figures.cells(run, run.rows[1])["target"] == "1.5×"
     assert list(figures.series(run)[0].values()) == [
@@ -213,7 +220,106 @@ def test_the_figures_of_a_row():
         "1.00×",
         "1x1x1",
         "2.1× MISSED",
+        "",
     ]
+
+
+def one_row(ours, peer, **options):
+    work = Work("op", Shape(1, 1, 1), 1, **options)
+    row = Row(work, {"ours": Contender(0, ours), "p": Contender(0, peer)}, flops=1e9, bytes=1e7)
+    return Results({}, {}, {}, {}, "", [row], {"1": {"memory": 1e10, "float": 2e11}})
+
+
+@pytest.mark.parametrize(
+    ("ours", "peer", "noise"),
+    [
+        ([1, 1.01, 1], [2, 2, 2], ""),
+        ([1, 1, 1], [1, 2, 4], "ratio too noisy"),
+        ([1, 2, 4], [2, 4, 8], "time too noisy"),
+        ([1, 2, 4], [2, 2, 2], "time and ratio too noisy"),
+    ],
+)
+def test_a_noisy_figure_says_so_everywhere(ours, peer, noise):
+    run = one_row(ours, peer, series="all")
+    page = Page(report.to_html(run))
+    assert figures.cells(run, run.rows[0])["noise"] == noise
+    assert (f"{noise}" in page.text, "too noisy</text>" in report.to_html(run)) == (
+        True,
+        "ratio" in noise,
+    )
+    assert bool(figures.series(run)[0]["noise"]) == ("ratio" in noise)
+    assert next(csv.DictReader(figures.to_csv(run).splitlines()))["too_noisy"] == noise[:-10]
+
+
+def test_one_process_is_judged_by_its_own_turns(bench, monkeypatch):
+    times = (1e-3 * 2 ** (turn**2 % 11) for turn in itertools.count())
+    monkeypatch.setattr(devices.Device, "timer", lambda *_: lambda: next(times))
+    assert bench(*SMALL, "--peers", "F.linear bf16").rows[0].noisy_figures == ["time", "ratio"]
+
+
+def test_a_roofline_is_never_passed():
+    run = one_row([1e-4], [1])
+    assert figures.cells(run, run.rows[0])["roofline"] == "n/a"
+    assert next(csv.DictReader(figures.to_csv(run).splitlines()))["roofline_share"] == ""
+    assert "circle" not in Page(report.to_html(run)).tags
+
+
+def test_the_page_explains_each_column():
+    run = one_row([1, 2, 4], [2, 2, 2], target=1, series="all", series_target=1)
+    run.rows[0].linear_seconds = 1
+    html = report.to_html(run)
+    headers = re.findall("<th[^>]*>(.*?)</th>", html)
+    assert set(headers) == set(figures.MEANINGS)
+    assert all(re.search(f"<dt>{re.escape(each)}</dt><dd>[^<]{{10}}", html) for each in headers)
+
+
+@pytest.mark.parametrize("peers", ["none", "oneDNN fp32", "F.linear bf16"])
+def test_the_time_of_plain_linear_is_always_there(bench, capsys, peers):
+    ops = "Fp8Linear,i8i8bf16,f8f8bf16_rowwise_batched,f8f8bf16_rowwise_grouped_stacked"
+    rows = bench("--op", ops, *SMALL, "--peers", peers).rows
+    assert all(row.linear > 0 for row in rows)
+    assert rows[0].baseline == (None if peers == "none" else peers)
+    assert "| F.linear |" in re.sub(" +", " ", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("target", "peers", "status"), [(1e-9, "F", 0), (1e9, "F", 1), (1e-9, "none", 1)]
+)
+@pytest.mark.parametrize("kind", ["target", "series_target"])
+def test_a_missed_target_fails_on_request(bench, monkeypatch, kind, target, peers, status):
+    work = Work("Fp8Linear", Shape(1, 8, 8), 1, series="all", **{kind: target})
+    monkeypatch.setitem(targets.SETS, "gemm", lambda _: [work])
+    assert bench("--targets", "gemm", "--peers", peers, "--fail-on-miss", status=status).measured
+    assert bench("--targets", "gemm", "--peers", peers, status=0).measured
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "bench --shapes a.csv,b.csv --csv a.csv",
+        "bench --shapes 1x2x3,b.csv --out ~/b.csv",
+        "bench --shapes ~/a.csv --report link",
+        "bench --shapes a.csv --csv hard",
+        "bench --shapes set.yaml --csv a.csv",
+        "bench --csv new --out ./new",
+        "bench --out b.csv",
+        "tune --shapes b.csv",
+    ],
+)
+def test_no_command_overwrites_what_it_reads(tmp_path, monkeypatch, capsys, options):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    genai_ops.backends()  # The real cache is read by now.
+    if "a.csv" not in options and "1x2x3" not in options:
+        monkeypatch.setenv("GENAI_OPS_TUNING_CACHE", "b.csv")
+    for name in ("a.csv", "b.csv"):
+        (tmp_path / name).write_text("1x8x8\n")
+    (tmp_path / "set.yaml").write_text("include: a.csv\nTests: [{M: 1, N: 8, K: 8}]")
+    (tmp_path / "link").symlink_to("a.csv")
+    (tmp_path / "hard").hardlink_to(tmp_path / "a.csv")
+    assert main(options.split()) == 2
+    assert "would overwrite" in capsys.readouterr().err
+    assert {(tmp_path / name).read_text() for name in ("a.csv", "b.csv", "hard")} == {"1x8x8\n"}
 
 
 def test_every_kind_of_target_runs(quickly):
@@ -297,9 +403,9 @@ genai_ops.bf16bf16bf16 = gemm
     assert json.loads((tmp_path / "out.json").read_text())["versions"]["torch"] == torch.__version__
 
 
-@pytest.mark.parametrize("vendor", ["CuPy", "hip-python"])
+@pytest.mark.parametrize("vendor", ["CuPy", "torch"])
 def test_a_gpu_replays_whole_rotations_between_its_events(monkeypatch, vendor):
-    """On stand-ins for torch's graphs and the vendors' packages, where a call takes 0.1 ms."""
+    """On stand-ins for CuPy and for ROCm's torch, where a call takes 0.1 ms."""
     clock, calls = SimpleNamespace(now=0.0, marks={}), []
 
     class Graph:
@@ -330,24 +436,32 @@ def test_a_gpu_replays_whole_rotations_between_its_events(monkeypatch, vendor):
         runtime=SimpleNamespace(eventRecord=record),
         get_elapsed_time=lambda a, b: clock.marks[b.ptr] - clock.marks[a.ptr],
     )
-    real = pytest.importorskip("hip").hip
-    values = iter(facts.values())
-    hip = SimpleNamespace(
-        hipError_t=SimpleNamespace(hipSuccess=0),
-        hipDeviceAttribute_t=real.hipDeviceAttribute_t,
-        hipDeviceGetAttribute=lambda *_: (0, next(values)),
-        hipEventCreate=lambda: (0, object()),
-        hipEventRecord=record,
-        hipEventSynchronize=lambda _: (0,),
-        hipEventElapsedTime=lambda a, b: (0, clock.marks[b] - clock.marks[a]),
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.synchronize = list
+
+        def record(self):
+            record(self, 77)
+
+        def elapsed_time(self, end):
+            return clock.marks[end] - clock.marks[self]
+
+    names = (
+        "L2_cache_size",
+        "multi_processor_count",
+        "clock_rate",
+        "memory_clock_rate",
+        "memory_bus_width",
     )
-    assert all(hasattr(real, name) for name in vars(hip))
+    properties = SimpleNamespace(**dict(zip(names, facts.values(), strict=True)))
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cuda))
-    monkeypatch.setitem(sys.modules, "hip", SimpleNamespace(hip=hip))
-    monkeypatch.setattr(torch.version, "hip", "7" if vendor == "hip-python" else None)
+    monkeypatch.setattr(torch.version, "hip", "7" if vendor == "torch" else None)
     stand_ins = {
         "current_device": int,
         "get_device_name": str,
+        "get_device_properties": lambda _: properties,
+        "Event": Event,
         "CUDAGraph": Graph,
         "graph": lambda graph: graph,
     }
@@ -363,9 +477,7 @@ def test_a_gpu_replays_whole_rotations_between_its_events(monkeypatch, vendor):
     assert (timer(), operands() is not None) == (pytest.approx(1e-4), True)
     assert (len(calls) % 7, gpu.description()["timer"], gpu.facts.clock_mhz) == (0, vendor, 1980)
     assert gpu.facts.peak_bytes_per_second == pytest.approx(3.35e12, rel=0.01)
-    assert gpu.cold_bytes == 3 * (
-        (50 << 20) + gpu_runtimes._INFINITY_CACHE * (vendor == "hip-python")
-    )
+    assert gpu.cold_bytes == 3 * ((50 << 20) + gpu_runtimes._INFINITY_CACHE * (vendor == "torch"))
 
 
 def test_a_simulator_is_not_timed():

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 Run = Callable[[], Any]
+LINEAR = "F.linear bf16"
+"""The peer whose time every GEMM shows, since it is what a model runs without us."""
 
 
 class Shape(NamedTuple):
@@ -70,6 +72,8 @@ class Case:
     """With "B", a contender returns its own figure, and is not timed."""
     unchecked: set[str] = field(default_factory=set)
     """Peers that are only a yardstick, and give no result."""
+    linear: Callable[[], Run] | None = None
+    """The same product by `F.linear`, for when that is not among the peers that run."""
 
 
 class NotMeasured(Exception):

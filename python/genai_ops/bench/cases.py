@@ -36,6 +36,7 @@ CASES: dict[str, Callable[[Work, Device], Case]] = {
     "call-overhead": gemm_cases.call_overhead,
     "call-memory": model_cases.memory_of_a_call,
     "load-memory": model_cases.memory_of_loading,
+    "quantize-memory": model_cases.memory_of_quantizing,
     "decoding": model_cases.decoding,
 }
 
@@ -51,6 +52,7 @@ def default_shapes(op: str) -> list[Shape]:
         "call-overhead": Shape(1, 64, 64),
         "call-memory": Shape(512, 16384, 4096),
         "load-memory": Shape(1, 1, 8),
+        "quantize-memory": Shape(1, 1, 8),
         "decoding": Shape(1, 1, 48),
     }
     return [only[op]] if op in only else [Shape(m, 4096, 4096) for m in (1, 4, 16, 64, 512)]

@@ -40,9 +40,16 @@ class Change:
     def interval(self) -> tuple[float, float, float]:
         """The lowest, likeliest and highest share by which the time grew."""
         low, middle, high = (
-            math.expm1(min(self.log_ratio + side * self.half_width, 700)) for side in (-1, 0, 1)
+            math.expm1(min(self.log_ratio + offset, 700))
+            for offset in (-self.half_width, 0, self.half_width)
         )
         return low, middle, high
+
+    @property
+    def times(self) -> tuple[float, float]:
+        """The base's, and the new build's had the machine run as it did for the base."""
+        base = stats.geometric_mean(self.base.ours.samples)
+        return base, base * math.exp(self.log_ratio)
 
     @property
     def verdict(self) -> str:

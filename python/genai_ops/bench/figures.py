@@ -6,7 +6,8 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from genai_ops.bench import stats
-from genai_ops.bench.results import Results, Row
+from genai_ops.bench.case import LINEAR
+from genai_ops.bench.results import TOO_NOISY, Results, Row
 
 
 def printable(text: str) -> str:
@@ -31,19 +32,55 @@ def _against(target: float | None, ratio: float | None) -> str:
 
 def cells(results: Results, row: Row) -> dict[str, str]:
     time, share, is_time = row.ours.value, results.roofline_share(row), row.unit == "s"
-    spread = "" if row.ratio_spread is None else f" ±{row.ratio_spread:.0%}"
+    spread = "" if row.ratio_spread is None else f" ±{min(row.ratio_spread, 9.99):.0%}"
+    is_over_the_roof = is_time and share is None and str(row.work.threads) in results.rooflines
     return {
         "work": work_of(row),
         "threads": str(row.work.threads),
         "ours": amount(time, row.unit),
         "TFLOPS": f"{row.flops / time / 1e12:.3f}" if row.flops and is_time else "",
         "GB/s": f"{row.bytes / time / 1e9:.1f}" if is_time else "",
-        "roofline": "" if share is None else f"{share:.0%}",
+        "roofline": "n/a" * is_over_the_roof if share is None else f"{share:.0%}",
         "error": f"{row.ours.error:.1e}" if row.ours.error else "0",
         "ratio": "" if row.ratio is None else f"{row.ratio:.2f}×{spread}",
         "fastest peer": row.baseline or "none",
         "target": _against(row.work.target, row.ratio),
+        "F.linear": "" if row.linear is None else amount(row.linear, "s"),
+        "noise": f"{' and '.join(noisy)} too noisy" if (noisy := row.noisy_figures) else "",
     }
+
+
+def has_a_miss(results: Results) -> bool:
+    """Of a case's target or a series'. One that could not be measured is missed."""
+    tables = (*(cells(results, row) for row in results.measured), *series(results))
+    unmeasured = (row.work for row in results.rows if not row.is_measured or row.ratio is None)
+    return any("MISSED" in each["target"] for each in tables) or any(
+        work.target or work.series_target for work in unmeasured
+    )
+
+
+MEANINGS = {
+    "work": "The op and its M×N×K. (warm) means that its data stays in a cache between calls.",
+    "threads": "How many CPU threads it ran on.",
+    "ours": "Our time for one call, or our memory: the median over processes.",
+    "TFLOPS": "Trillions of multiplications and additions a second.",
+    "GB/s": "The least that a call must read and write, over our time.",
+    "roofline": "The least time that torch's best memory and arithmetic rates allow, over ours. "
+    "n/a means that we beat those rates, as data in a cache can, so they are no limit here.",
+    "error": "How far our result is from the reference, relatively, in the Euclidean norm.",
+    "ratio": "The fastest peer's figure over ours, so above 1 we win. ± is its 95% interval.",
+    "fastest peer": "The other library or method that the ratio is against.",
+    "target": "The least ratio that the project accepts. MISSED means that it was not reached.",
+    "F.linear": "The time of torch's plain F.linear in bf16 on this shape, called for each group.",
+    "noise": f"Names the figures whose 95% interval is wider than ±{TOO_NOISY:.0%}. Do not rely on "
+    "them; run again on a quieter machine, or with more --processes or --seconds.",
+    "series": "A set of cases that share a target.",
+    "cases": "How many of them were measured against a peer.",
+    "geometric mean": "Of their ratios.",
+    "lowest": "The lowest of their ratios.",
+    "lowest at": "The shape that has it.",
+}
+"""Of each column, for the page."""
 
 
 class Table(NamedTuple):
@@ -55,6 +92,7 @@ TEXT_COLUMNS = (
     "work",
     "fastest peer",
     "target",
+    "noise",
     "series",
     "lowest at",
     "verdict",
@@ -79,6 +117,7 @@ def series(results: Results) -> list[dict[str, str]]:
             stats.geometric_mean([ratio for ratio, _ in pairs]),
             min(pairs, key=lambda pair: pair[0]),
         )
+        noisy = sum("ratio" in each.noisy_figures for _, each in pairs)
         summaries.append(
             {
                 "series": name,
@@ -88,6 +127,7 @@ def series(results: Results) -> list[dict[str, str]]:
                 "lowest": f"{lowest:.2f}×",
                 "lowest at": str(row.work.shape),
                 "target": _against(row.work.series_target, mean),
+                "noise": f"{noisy} of the ratios too noisy" if noisy else "",
             }
         )
     return summaries
@@ -145,6 +185,7 @@ def to_csv(results: Results) -> str:
             "error",
             "over_ours",
             "note",
+            "too_noisy",
         )
     )
     for row in results.rows:
@@ -168,6 +209,7 @@ def to_csv(results: Results) -> str:
                 if row.unit == "s"
                 else ("", "")
             )
+            noisy = " and ".join(row.noisy_figures) * (name in ("ours", row.baseline))
             # A peer moves other bytes than we do.
             figures = (
                 rates[0],
@@ -177,9 +219,14 @@ def to_csv(results: Results) -> str:
                 each.value / row.ours.value,
             )
             lines.append(
-                (name, each.value, row.unit, len(each.samples), *figures, " ".join(each.ran))
+                (name, each.value, row.unit, len(each.samples), *figures, " ".join(each.ran), noisy)
+            )
+        if row.is_measured and row.linear_seconds:
+            over_ours = row.linear_seconds / row.ours.value
+            lines.append(
+                (LINEAR, row.linear_seconds, "s", 1, *[""] * 4, over_ours, "not a peer here", "")
             )
         reasons = ({"ours": row.skipped} if row.skipped else {}) | row.absent
-        lines += [(name, *[""] * 8, reason) for name, reason in reasons.items()]
+        lines += [(name, *[""] * 8, reason, "") for name, reason in reasons.items()]
         writer.writerows(map(_as_text, (*start, *line)) for line in lines)
     return text.getvalue()

@@ -14,7 +14,7 @@ import genai_ops
 from genai_ops.bench.case import Case, NotMeasured, Run, Shape, Work, relative_error
 from genai_ops.bench.devices import Device
 from genai_ops.bench.operands import Operands, spread, tiled
-from genai_ops.bench.peers import dense_peers
+from genai_ops.bench.peers import dense_peers, plain_linear
 
 BF16 = torch.bfloat16
 EXPERTS, BATCH = 64, 8
@@ -25,7 +25,14 @@ def _case(o: Operands, ours: Run, x_size: int = 1, w_size: int = 1) -> Case:
     moved = x_size * m * k + w_size * n * k + 2 * m * n
     arithmetic = "fp8" if x_size == 1 else "float"
     return Case(
-        ours, dense_peers(o), o.error, w_size * o.groups * n * k, moved, 2 * m * n * k, arithmetic
+        ours,
+        dense_peers(o),
+        o.error,
+        w_size * o.groups * n * k,
+        moved,
+        2 * m * n * k,
+        arithmetic,
+        linear=partial(plain_linear, o),
     )
 
 
@@ -117,6 +124,7 @@ def int8(work: Work, device: Device) -> Case:
         x.nbytes + w.nbytes + 2 * m * n,
         2 * m * n * k,
         "int8",
+        linear=lambda: plain_linear(Operands(work.shape, device)),
     )
 
 
@@ -132,6 +140,9 @@ def batched(work: Work, device: Device) -> Case:
                 lambda w: o.x.bf16.view(count, m, k) @ w.mT, o.w.bf16.view(count, n, k)
             )
         },
+        linear=lambda: o.cold(
+            lambda w: list(map(F.linear, o.x.bf16.view(count, m, k), w)), o.w.bf16.view(count, n, k)
+        ),
         error=partial(o.error, group_of_row=torch.arange(count * m) // m),
         moved_bytes=case.moved_bytes + (count - 1) * n * k,
     )
@@ -188,6 +199,7 @@ def grouped_stacked(work: Work, device: Device, form: str) -> Case:
     return replace(
         case,
         peers=peers,
+        linear=peers.get("a loop of F.linear bf16"),
         error=partial(o.error, group_of_row=torch.repeat_interleave(routings[0])),
         moved_bytes=case.moved_bytes + (int(routings[0].count_nonzero()) - 1) * size * n * k,
     )

@@ -1,8 +1,12 @@
-"""A GPU's events and facts: from hip-python on AMD and CuPy on NVIDIA, or else from torch."""
+"""A GPU's events and facts: from CuPy on NVIDIA, or else from torch.
+
+On AMD a stream belongs to one runtime, and hip-python loads another than torch's. Its events would
+not see torch's streams.
+"""
 
 import importlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -26,7 +30,12 @@ class TorchRuntime:
 
     def facts(self) -> Facts:
         gpu = torch.cuda.get_device_properties(self.index)
-        return self._facts(gpu.L2_cache_size, gpu.multi_processor_count)
+        # Older releases of torch lack these.
+        rates = (
+            getattr(gpu, name, 0)
+            for name in ("clock_rate", "memory_clock_rate", "memory_bus_width")
+        )
+        return self._facts(gpu.L2_cache_size, gpu.multi_processor_count, *rates)
 
     def _facts(
         self, l2: int, units: int, clock_khz: int = 0, memory_khz: int = 0, bus_bits: int = 0
@@ -77,47 +86,9 @@ class CupyRuntime(TorchRuntime):
         return self.cuda.get_elapsed_time(start, end) / 1000
 
 
-class HipRuntime(TorchRuntime):
-    name = "hip-python"
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.hip = importlib.import_module("hip").hip
-        self.events = self._call("hipEventCreate"), self._call("hipEventCreate")
-
-    def _call(self, function: str, *arguments: Any) -> Any:
-        status, *results = getattr(self.hip, function)(*arguments)
-        if status != self.hip.hipError_t.hipSuccess:
-            raise RuntimeError(f"{function} answers {status.name}")
-        return results[0] if results else None
-
-    def facts(self) -> Facts:
-        names = (
-            "L2CacheSize",
-            "MultiprocessorCount",
-            "ClockRate",
-            "MemoryClockRate",
-            "MemoryBusWidth",
-        )
-        attributes = (
-            getattr(self.hip.hipDeviceAttribute_t, f"hipDeviceAttribute{name}") for name in names
-        )
-        return self._facts(
-            *(self._call("hipDeviceGetAttribute", each, self.index) for each in attributes)
-        )
-
-    def seconds_of(self, launch: Callable[[], None]) -> float:
-        stream = torch.cuda.current_stream().cuda_stream
-        self._call("hipEventRecord", self.events[0], stream)
-        launch()
-        self._call("hipEventRecord", self.events[1], stream)
-        self._call("hipEventSynchronize", self.events[1])
-        return self._call("hipEventElapsedTime", *self.events) / 1000
-
-
 def best_runtime() -> TorchRuntime:
     """The results name the one that was used."""
     try:
-        return HipRuntime() if torch.version.hip else CupyRuntime()
+        return TorchRuntime() if torch.version.hip else CupyRuntime()
     except (ImportError, AttributeError, RuntimeError):
         return TorchRuntime()

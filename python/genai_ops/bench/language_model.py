@@ -1,11 +1,11 @@
 """Measures a Hugging Face language model: decoding speed, weight memory and perplexity."""
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
 from time import perf_counter
@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 import genai_ops
+from genai_ops._files import BadFileError
 from genai_ops.bench.case import NotMeasured
+from genai_ops.checkpoints import hub, schemes
 from genai_ops.nn.convert import holds_fp8
 
 _PROMPT = "Explain in a few sentences why the sky is blue."
-_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 _CHAPTERS = ("objects", "execmodel", "exceptions", "types", "compound", "specialnames")
 WINDOW = 512
 """Perplexity is scored on windows of this many tokens."""
@@ -35,30 +36,27 @@ class Generation:
     tokens_per_second: float
 
 
-def _folder_of(name: str) -> str:
-    from huggingface_hub import errors, snapshot_download
-
-    if Path(name).is_dir():
-        return name
-    try:
-        return snapshot_download(name, allow_patterns=_FILES)
-    except errors.LocalEntryNotFoundError as error:
-        raise Offline(f"no network: {name} is not cached and cannot be downloaded") from error
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise NotMeasured(f"{name} is neither a folder nor a model on the hub: {reason}") from error
-
-
 def load(name: str) -> tuple[Any, Any]:
     """The tokenizer and the BF16 model, from the hub or a folder."""
-    folder = _folder_of(name)
+    try:
+        folder = hub.folder_of(name)
+    except hub.UnreachableError as error:
+        raise Offline(str(error)) from error
+    except BadFileError as error:
+        raise NotMeasured(str(error)) from error
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     try:
+        schemes.require_float(folder)
         model = AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.bfloat16, use_safetensors=True, trust_remote_code=False
         )
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False), model
+        # Only its own class knows which files a tokenizer needs, so that one downloads by name.
+        return AutoTokenizer.from_pretrained(
+            os.path.expanduser(name), trust_remote_code=False
+        ), model
+    except MemoryError:
+        raise
     except Exception as error:  # Each file format that transformers reads has its own errors.
         raise NotMeasured(f"{name} does not load as a causal language model: {error}") from error
 

@@ -14,6 +14,7 @@ import genai_ops
 from genai_ops.bench import gemm_cases, language_model, machine
 from genai_ops.bench.case import Case, NotMeasured, Run, Work, relative_error
 from genai_ops.bench.devices import Device, device_for
+from genai_ops.checkpoints.quantize import quantize_checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -95,6 +96,14 @@ def memory_of_a_call(work: Work, device: Device) -> Case:
     )
 
 
+def _against_the_checkpoint(
+    growth: int, folder: str, logits: torch.Tensor, ids: torch.Tensor
+) -> Case:
+    size = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
+    error = relative_error(genai_ops.load_model(folder)(ids).logits, logits)
+    return _in_bytes(growth, "its checkpoint", size, error, 2**-8)
+
+
 def _growth_in_loading(folder: str) -> int:
     from transformers import LlamaForCausalLM  # noqa: F401  # Its code is no part of the model.
 
@@ -107,6 +116,22 @@ def memory_of_loading(work: Work, device: Device) -> Case:
     with tempfile.TemporaryDirectory() as folder:
         genai_ops.save_model(genai_ops.quantize_model(model), folder)
         growth = _in_a_new_process(device, _growth_in_loading, folder)
-        size = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
-        error = relative_error(genai_ops.load_model(folder)(ids).logits, model(ids).logits)
-    return _in_bytes(growth, "its checkpoint", size, error, 2**-8)
+        return _against_the_checkpoint(growth, folder, model(ids).logits, ids)
+
+
+def _growth_in_quantizing(out: str) -> int:
+    from transformers import LlamaForCausalLM  # noqa: F401  # Its code is no part of the model.
+
+    return _growth(
+        lambda: quantize_checkpoint(MODEL, Path(out), "rowwise", ["lm_head"], lambda *_: None)
+    )
+
+
+def memory_of_quantizing(work: Work, device: Device) -> Case:
+    tokenizer, model = language_model.load(MODEL)
+    ids = language_model.sample_tokens(tokenizer, work.shape.k)
+    with tempfile.TemporaryDirectory() as folder:
+        growth = _in_a_new_process(device, _growth_in_quantizing, folder)
+        return _against_the_checkpoint(
+            growth, folder, genai_ops.quantize_model(model)(ids).logits, ids
+        )

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from genai_ops.bench.case import NotMeasured, Run
+from genai_ops.bench.case import LINEAR, NotMeasured, Run
 from genai_ops.bench.operands import Operands
 
 Builder = Callable[[Operands], Run]
@@ -46,8 +46,8 @@ def library(module: str, package: str) -> Any:
         raise NotMeasured(f"it is not installed; run `pip install {package}`") from None
 
 
-@peer("F.linear bf16")
-def _linear(o: Operands) -> Run:
+@peer(LINEAR)
+def plain_linear(o: Operands) -> Run:
     return o.cold(partial(F.linear, o.x.bf16), o.w.bf16)
 
 

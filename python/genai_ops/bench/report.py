@@ -47,6 +47,7 @@ def _speed_ups(results: Results) -> dict[str, Any] | None:
                 "short": name if len(name) <= 72 else name[:71] + "…",
                 "peer": row.baseline,
                 "ratio": ratio,
+                "is_noisy": "ratio" in row.noisy_figures,
                 "x": x(ratio),
                 "low": x(ratio / spread),
                 "high": x(ratio * spread),
@@ -61,7 +62,7 @@ def _rooflines(results: Results) -> list[dict[str, Any]]:
         rows = [
             row
             for row in results.measured
-            if str(row.work.threads) == threads and row.flops and row.unit == "s"
+            if str(row.work.threads) == threads and row.flops and results.roofline_share(row)
         ]
         if not rows:
             continue
@@ -107,6 +108,7 @@ def to_html(results: Results) -> str:
             ("Cases", figures.table_of(cases)),
         ],
         text_columns=figures.TEXT_COLUMNS,
+        meanings=figures.MEANINGS,
         notes=figures.notes(results),
         speed_ups=_speed_ups(results),
         rooflines=_rooflines(results),

@@ -9,10 +9,12 @@ from typing import Any
 
 from genai_ops._files import BadFileError, read_limited
 from genai_ops.bench import stats
-from genai_ops.bench.case import Work
+from genai_ops.bench.case import LINEAR, Work
 
 FORMAT, VERSION = "genai-ops bench", 1
 LARGEST_MIB = 64
+TOO_NOISY = 0.25
+"""A figure says little if half of its 95% interval is more than this share of it."""
 
 
 @dataclass
@@ -23,6 +25,8 @@ class Contender:
     """One for each process, in the case's unit. A peer that lagged far behind has only one."""
     ran: list[str] = field(default_factory=list)
     """The torch ops inside a call."""
+    spread: float | None = None
+    """Within the first process, as `timing.spreads` gives it."""
 
     @property
     def value(self) -> float:
@@ -42,6 +46,8 @@ class Row:
     bytes: float = 0
     arithmetic: str = "float"
     is_warm: bool = False
+    linear_seconds: float | None = None
+    """Of `F.linear`, if it is not a contender."""
 
     @property
     def ours(self) -> Contender:
@@ -82,10 +88,28 @@ class Row:
 
     @property
     def ratio_spread(self) -> float | None:
-        """Half of its 95% interval over the processes, as a share of it."""
-        if self.baseline is None or len(ratios := self.log_ratios(self.baseline)) < 2:
+        """Half of its 95% interval, as a share of it: over the processes, or else within one."""
+        if self.baseline is None:
             return None
-        return math.expm1(min(stats.half_width([stats.of_mean(ratios)], 0.05), 10))
+        ratios = self.log_ratios(self.baseline)
+        return stats.spread(ratios) if len(ratios) > 1 else self.contenders[self.baseline].spread
+
+    @property
+    def time_spread(self) -> float | None:
+        """The same, of our own figure."""
+        logs = list(map(math.log, self.ours.samples))
+        return stats.spread(logs) if len(logs) > 1 else self.ours.spread
+
+    @property
+    def noisy_figures(self) -> list[str]:
+        spreads = {"time": self.time_spread, "ratio": self.ratio_spread}
+        return [name for name, spread in spreads.items() if (spread or 0) > TOO_NOISY]
+
+    @property
+    def linear(self) -> float | None:
+        """The time of plain `F.linear`."""
+        peer = self.contenders.get(LINEAR)
+        return peer.value if peer and peer.samples else self.linear_seconds
 
 
 @dataclass
@@ -117,11 +141,15 @@ class Results:
         return ", ".join(str(part) for part in parts if part)
 
     def roofline_share(self, row: Row) -> float | None:
-        """The least time that the measured peaks allow, over ours. Warm data can pass 1."""
+        """The least time that the measured peaks allow, over ours.
+
+        None if we beat them, as we can with data that stays in a cache: they are no roof for it.
+        """
         peaks = self.rooflines.get(str(row.work.threads))
         if not peaks or row.unit != "s":
             return None
-        return max(row.flops / peaks[row.arithmetic], row.bytes / peaks["memory"]) / row.ours.value
+        least = max(row.flops / peaks[row.arithmetic], row.bytes / peaks["memory"])
+        return least / row.ours.value if least <= row.ours.value else None
 
     def to_json(self) -> str:
         return (

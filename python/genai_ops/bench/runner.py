@@ -28,6 +28,7 @@ def begin(session: Any, works: Sequence[Work], backend: str) -> Results:
 def take_facts(row: Row, prepared: dict[str, Any]) -> None:
     for name in ("absent", "unit", "flops", "bytes", "arithmetic", "is_warm"):
         setattr(row, name, prepared[name])
+    row.linear_seconds = prepared.get("linear_seconds")
     row.contenders = {
         name: Contender(each["error"], ran=each.get("ran", []))
         for name, each in prepared["contenders"].items()
@@ -44,6 +45,8 @@ def _measure(session: Any, row: Row, settings: Settings, racing: list[str] | Non
     raced = [name for name in times if name != OURS]
     if is_first:
         take_facts(row, prepared)
+        for name, spread in session.spreads().items():
+            row.contenders[name].spread = spread
         times = {name: each.get("glance") for name, each in prepared["contenders"].items()} | times
     for name, contender in row.contenders.items():
         contender.samples += [times[name]] if name in times else []

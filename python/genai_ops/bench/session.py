@@ -16,7 +16,7 @@ import genai_ops
 from genai_ops._backends import LIBRARIES, use_kernel
 from genai_ops._libraries import build_record
 from genai_ops.bench import machine, roofline, timing
-from genai_ops.bench.case import Case, NotMeasured, Run, Shape, Work
+from genai_ops.bench.case import LINEAR, Case, NotMeasured, Run, Shape, Work
 from genai_ops.bench.cases import CASES
 from genai_ops.bench.devices import Device, Timer, device_for
 from genai_ops.bench.peers import ON_REQUEST
@@ -50,6 +50,10 @@ def _what_runs(run: Run) -> list[str]:
     return [name for name in names if "::" in name and not _ONLY_BOOKKEEPING.fullmatch(name)]
 
 
+def _glance(timer: Timer) -> float:
+    return first if (first := timer()) > 0.1 else min(first, timer())
+
+
 def _choosing(choice: str, run: Run) -> Any:
     with use_kernel(choice):
         return run()
@@ -63,6 +67,7 @@ def _on_one_thread(run: Run) -> Any:
 class Session:
     def __init__(self) -> None:
         self.timers: dict[str, Timer] = {}
+        self.turns: dict[str, list[float]] = {}
         self.threads, self.cores = 1, sorted(os.sched_getaffinity(0))
 
     def describe(self, backend: str) -> dict[str, Any]:
@@ -162,6 +167,13 @@ class Session:
                 found["absent"][name] = first_line(error)
                 found["contenders"].pop(name, None)
                 self.timers.pop(name, None)
+        if is_first and case.linear and LINEAR not in found["contenders"]:
+            try:
+                (run := case.linear())()
+                timer = device.timer(run, device.copies(2 * case.cold_bytes))
+                found["linear_seconds"] = _glance(timer)
+            except RuntimeError as error:
+                found["absent"].setdefault(LINEAR, first_line(error))
         is_warm = case.is_warm or device.stays_warm(case.cold_bytes)
         facts = {"flops": case.flops, "bytes": case.moved_bytes, "arithmetic": case.arithmetic}
         return found | facts | {"is_warm": is_warm, "unit": case.unit, "problem": problem}
@@ -196,8 +208,7 @@ class Session:
 
     def _set_laggards_aside(self, contenders: dict[str, Any], newest: str, work: Work) -> None:
         """Those that take over twice as long as the fastest peer keep their one figure."""
-        timer = self.timers[newest]
-        contenders[newest]["glance"] = first if (first := timer()) > 0.1 else min(first, timer())
+        contenders[newest]["glance"] = _glance(self.timers[newest])
         glances = {
             name: each["glance"]
             for name, each in contenders.items()
@@ -208,8 +219,18 @@ class Session:
                 self.timers.pop(name, None)
 
     def race(self, seconds: float) -> dict[str, float]:
+        self.turns = {name: [] for name in self.timers}
+
+        def turn(name: str) -> float:
+            self.turns[name].append(self.timers[name]())
+            return self.turns[name][-1]
+
         with machine.using_threads(self.threads), torch.inference_mode():
-            return timing.race(self.timers, seconds)
+            return timing.race({name: partial(turn, name) for name in self.timers}, seconds)
+
+    def spreads(self) -> dict[str, float]:
+        """Of the last race."""
+        return timing.spreads(self.turns)
 
     def keep_to_cores(self, count: int) -> None:
         """Cores differ in speed from moment to moment, so builds that take turns get the same."""

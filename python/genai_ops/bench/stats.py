@@ -45,5 +45,10 @@ def half_width(parts: Sequence[Part], tails: float) -> float:
     return t_quantile(tails, round(freedom, 1)) * math.sqrt(total)
 
 
+def spread(logs: Sequence[float]) -> float:
+    """Half of the 95% interval of a geometric mean, as a share of it."""
+    return math.expm1(min(half_width([of_mean(logs)], 0.05), 10))
+
+
 def geometric_mean(values: Sequence[float]) -> float:
     return math.exp(fmean(map(math.log, values)))

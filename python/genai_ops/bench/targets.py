@@ -46,7 +46,7 @@ def _models(thread_counts: list[int]) -> Iterator[Work]:
     for op, least in (("call-overhead", 0.25), ("decoding", 1.6)):
         for threads in thread_counts:
             yield Work(op, default_shapes(op)[0], threads, target=least)
-    for op, least in (("call-memory", 1.0), ("load-memory", 0.77)):
+    for op, least in (("call-memory", 1.0), ("load-memory", 0.77), ("quantize-memory", 0.77)):
         yield Work(op, default_shapes(op)[0], max(thread_counts), target=least)
 
 

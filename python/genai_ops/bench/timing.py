@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from statistics import median, stdev
 from time import perf_counter
 
+from genai_ops.bench import stats
 from genai_ops.bench.devices import Timer
 
 _FEWEST_ROUNDS, _ROUNDS_TO_JUDGE, _TIGHT = 2, 8, 0.005
@@ -18,6 +19,17 @@ def _is_tight(turns: Mapping[str, list[float]]) -> bool:
         stdev(each) < _TIGHT * math.sqrt(len(each))
         for each in series or [list(map(math.log, first))]
     )
+
+
+def spreads(turns: Mapping[str, list[float]]) -> dict[str, float]:
+    """Half of a 95% interval, as a share: of the first's time, and of each other's ratio to it."""
+    first = next(iter(turns.values()))
+    return {
+        name: stats.spread(
+            [math.log(a if times is first else a / b) for a, b in zip(times, first, strict=True)]
+        )
+        for name, times in turns.items()
+    }
 
 
 def race(timers: Mapping[str, Timer], seconds: float) -> dict[str, float]:

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from genai_ops._files import write_atomically
+from genai_ops._atomic import write_atomically
+from genai_ops._files import refuse_to_overwrite
 from genai_ops.bench import figures, report, runner, targets
 from genai_ops.bench.case import Work
 from genai_ops.bench.results import Results
@@ -14,6 +15,7 @@ from genai_ops.bench.runner import Settings
 from genai_ops.bench.worker import sessions
 from genai_ops.cli import case_options
 from genai_ops.cli.output import Steps, complain, show, show_table
+from genai_ops.tuning import cache
 
 Writers = dict[Path, Callable[[Results], str]]
 _SECONDS_BETWEEN_SAVES = 5
@@ -21,7 +23,7 @@ _SECONDS_BETWEEN_SAVES = 5
 
 def _file_to_write(text: str) -> Path:
     """Checked now, and not after an hour of timing."""
-    path = Path(text).resolve()
+    path = Path(os.path.realpath(os.path.expanduser(text)))
     if path.exists() and not path.is_file():
         raise argparse.ArgumentTypeError(f"{text} is not a plain file")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
@@ -42,6 +44,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SET,...",
         help=f"measure the project's speed targets, or only those of {', '.join(targets.SETS)}",
     )
+    add("--fail-on-miss", action="store_true", help="exit with 1 if a target is missed")
     add(
         "--out",
         type=_file_to_write,
@@ -67,21 +70,20 @@ def run(args: argparse.Namespace) -> int:
     if args.list_shapes:
         print(*dict.fromkeys(work.shape for work in works), sep="\n")
         return 0
-    outputs = [
-        (args.out, Results.to_json),
-        (args.csv, figures.to_csv),
-        (args.report, report.to_html),
-    ]
-    writers: Writers = {path: write for path, write in outputs if path}
-    if len(writers) < sum(bool(path) for path, _ in outputs) or (
-        args.shapes and Path(args.shapes).resolve() in writers
+    writers: Writers = {}
+    for option, path, write in (
+        ("--out", args.out, Results.to_json),
+        ("--csv", args.csv, figures.to_csv),
+        ("--report", args.report, report.to_html),
     ):
-        complain("--out, --csv, --report and --shapes must name different files")
-        return 2
+        if path:
+            refuse_to_overwrite(option, path, [*args.shape_files, cache.path(), *writers])
+            writers[path] = write
     wanted = [name.strip() for name in args.peers.split(",")] if args.peers else None
     peers = {"all": [""], "none": []}.get(args.peers, wanted)
     processes = args.processes or (args.default_processes if args.targets is None else 1)
-    return measure_and_show(works, Settings(backend, processes, args.seconds, peers), writers)
+    settings = Settings(backend, processes, args.seconds, peers)
+    return measure_and_show(works, settings, writers, args.fail_on_miss)
 
 
 def _save(results: Results, writers: Writers) -> None:
@@ -89,8 +91,10 @@ def _save(results: Results, writers: Writers) -> None:
         write_atomically(path, write(results))
 
 
-def measure_and_show(works: Sequence[Work], settings: Settings, writers: Writers) -> int:
-    """Returns the exit status: 1 if a case could not be measured."""
+def measure_and_show(
+    works: Sequence[Work], settings: Settings, writers: Writers, fail_on_miss: bool = False
+) -> int:
+    """Returns the exit status: 1 if a case could not be measured, or on request for a miss."""
     with sessions(settings.backend, settings.processes) as session:
         results = runner.begin(session, works, settings.backend)
         saved_at = 0.0
@@ -111,7 +115,9 @@ def measure_and_show(works: Sequence[Work], settings: Settings, writers: Writers
                     _save(results, writers)
             finally:
                 _show(results, settings.peers or [])
-    return int(any(row.skipped for row in results.rows))
+    return int(
+        any(row.skipped for row in results.rows) or (fail_on_miss and figures.has_a_miss(results))
+    )
 
 
 def _show(results: Results, wanted_peers: list[str]) -> None:

@@ -94,7 +94,7 @@ def configure(parser: argparse.ArgumentParser, processes: int, seconds: float) -
         default=seconds,
         help="most time to spend timing a case (default: %(default)s)",
     )
-    parser.set_defaults(default_processes=processes, refuse=parser.error)
+    parser.set_defaults(default_processes=processes, refuse=parser.error, shape_files=[])
 
 
 def backend_of(args: argparse.Namespace) -> str:
@@ -111,7 +111,7 @@ def entries_of(args: argparse.Namespace, op: str) -> list[Entry]:
         return [Entry("", shape) for shape in default_shapes(op)]
     if not hasattr(args, "entries"):  # A pipe can be read only once.
         try:
-            args.entries = shapes.resolve(args.shapes, args.tokens)
+            args.entries = shapes.resolve(args.shapes, args.tokens, args.shape_files)
         except shapes.ShapeError as error:
             args.refuse(f"argument --shapes: {error}")
     return args.entries

@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from genai_ops.bench import compare, figures, paired, results, runner
+from genai_ops.bench import compare, figures, paired, results, runner, stats
 from genai_ops.bench.compare import Change, Comparison
 from genai_ops.bench.results import Results
 from genai_ops.bench.runner import Settings
@@ -85,8 +85,8 @@ def _cells(change: Change) -> dict[str, str]:
     return {
         "work": figures.work_of(change.new),
         "threads": str(change.new.work.threads),
-        "base": figures.amount(change.base.ours.value, change.base.unit),
-        "new": figures.amount(change.new.ours.value, change.new.unit),
+        "base": figures.amount(change.times[0], change.base.unit),
+        "new": figures.amount(change.times[1], change.new.unit),
         "change": f"{middle:+.1%}",
         "interval": f"{low:+.1%} to {high:+.1%}" if high < 100 else "none",
         "verdict": change.verdict,
@@ -97,6 +97,14 @@ def _cells(change: Change) -> dict[str, str]:
 
 def _show(comparison: Comparison) -> None:
     show_table([_cells(change) for change in comparison.changes])
+    for change in comparison.changes:
+        as_timed = stats.geometric_mean(change.new.ours.samples)
+        if abs(as_timed / change.times[1] - 1) > compare.SMALLEST_CHANGE:
+            note = (
+                f"{figures.work_of(change.new)}: the new time is corrected for drift; "
+                f"as timed, it was {figures.amount(as_timed, change.new.unit)}"
+            )
+            show(note)
     for row in comparison.broken:
         show(figures.printable(f"no longer runs: {figures.work_of(row)}: {row.skipped}"))
     for warning in comparison.warnings:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from genai_ops._backends import LIBRARIES
+from genai_ops._files import refuse_to_overwrite
 from genai_ops.bench import figures
 from genai_ops.bench.case import NotMeasured, Work
 from genai_ops.bench.devices import device_for
@@ -41,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
     if len(args.threads or ()) > 1 or len(args.indices) > 1:
         args.refuse("a choice holds for any --threads and --indices, so give the one that matters")
     works, device = case_options.works_of(args), device_for(settings.backend).torch
+    refuse_to_overwrite("the tuning cache", cache.path(), args.shape_files)
     library = LIBRARIES[settings.backend]
     backend: Any = library.on(device)
     scope = library.tuning_scope(
