@@ -5,6 +5,7 @@ import importlib.abc
 import importlib.util
 import sys
 import warnings
+from collections.abc import Callable
 from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -39,12 +40,14 @@ _ACTIVATIONS, _SHUFFLE = (
     _members(activation, "silu_mul", "silu_mul_quant"),
     _members(gemm, "ck_preshuffle"),
 )
+# MSLK's `shuffle` imports from its `fp8_quantize`, so that comes first.
 _MODULES = {
     "fbgemm_gpu.experimental.gen_ai": {},
     "fbgemm_gpu.experimental.gen_ai.quantize": _SHUFFLE,
     "fbgemm_gpu.experimental.gen_ai.moe": _ACTIVATIONS,
     "fbgemm_gpu.experimental.gen_ai.moe.activation": _ACTIVATIONS,
     "fbgemm_gpu.experimental.gemm.triton_gemm.fp8_gemm": _QUANTIZERS,
+    "mslk.conv": {},
     "mslk.gemm": {},
     "mslk.quantize.triton.fp8_quantize": _QUANTIZERS,
     "mslk.quantize.shuffle": _SHUFFLE,
@@ -53,15 +56,31 @@ _MODULES = {
 }
 
 
+def _lacking(name: str) -> dict[str, Callable[..., NoReturn]]:
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise NotImplementedError(f"genai_ops stands in for MSLK, and has no {name}; {_GUIDE}")
+
+    return {name: refuse}
+
+
+# Torchao cannot be imported without these, once any package is named mslk. A real one's are kept.
+_PLACEHOLDERS: dict[str, dict[str, Any]] = {
+    "mslk": {"__version__": "0.0.0"},  # So that torchao asks for nothing recent.
+    "mslk.quantize.shuffle": _lacking("quantize_int4_preshuffle"),
+}
+
+
 class _StandIn(ModuleType):
-    def __init__(self, name: str, members: dict[str, Any]) -> None:
+    def __init__(self, name: str) -> None:
         super().__init__(name, "genai_ops stands in for this module.")
         # Python shows the file when `from ... import` fails, and drops the message below.
         spec = ModuleSpec(
             name, None, origin=f"genai_ops stands in for it; {_GUIDE}", is_package=True
         )
         spec.has_location = True
-        vars(self).update(members, __path__=[], __spec__=spec, __file__=spec.origin)
+        vars(self).update(
+            _PLACEHOLDERS.get(name, {}), __path__=[], __spec__=spec, __file__=spec.origin
+        )
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -70,10 +89,12 @@ class _StandIn(ModuleType):
 
 
 class _Lacking(importlib.abc.MetaPathFinder):
-    """It is asked last."""
+    """Explains a failed import. It is asked last."""
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> None:
-        if isinstance(sys.modules.get(name.rpartition(".")[0]), _StandIn):
+        # A package that only asks whether the module is there expects None.
+        is_a_question = sys._getframe(2).f_code is importlib.util.find_spec.__code__
+        if not is_a_question and isinstance(sys.modules.get(name.rpartition(".")[0]), _StandIn):
             raise ModuleNotFoundError(f"genai_ops has no stand-in for {name}; {_GUIDE}", name=name)
 
 
@@ -88,7 +109,7 @@ class _Namespace(torch._ops._OpNamespace):
 
 
 def _provide(name: str) -> ModuleType:
-    """A package above ours stays the real one, if that imports."""
+    """The real module if it imports, and otherwise a stand-in."""
     parent_name, _, child = name.rpartition(".")
     parent = _provide(parent_name) if parent_name else None
     if sys.modules.get(name) is None:
@@ -100,7 +121,7 @@ def _provide(name: str) -> ModuleType:
                 f"{name} does not import ({error}), so genai_ops stands in for it", stacklevel=1
             )
         if sys.modules.get(name) is None:
-            sys.modules[name] = _StandIn(name, {})
+            sys.modules[name] = _StandIn(name)
     if parent:
         setattr(parent, child, sys.modules[name])
     return sys.modules[name]
@@ -113,14 +134,14 @@ def install() -> None:
     Nothing is defined in their namespaces, since torch aborts on a second definition: each name
     only points at ours. A real `fbgemm_gpu` or `mslk` keeps whatever we do not have.
     """
-    for name in _MODULES:
+    for name in _MODULES.keys() - {"mslk.conv"}:  # Nothing of ours goes into that one.
         if sys.modules.get(name) is not None:
             raise RuntimeError(
                 f"compat.install: the real {name} is imported already; call install() before that"
             )
-    sys.modules.update({name: _StandIn(name, members) for name, members in _MODULES.items()})
-    for name in _MODULES:  # A real package defines its ops now, before their names are taken.
-        _provide(name)
+    # A real package defines its ops now, before their names are taken.
+    for name, members in _MODULES.items():
+        vars(_provide(name)).update(members)
     sys.meta_path.append(_Lacking())
     ours = {op: getattr(torch.ops.genai_ops, op) for op in SCHEMAS if not op.startswith("_")}
     triton = {f"quantize_fp8_{kind}": ours[f"quantize_fp8_{kind}"] for kind in _KINDS}
