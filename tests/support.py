@@ -42,7 +42,7 @@ def name_of(value):
 def edge_shapes():
     """(M, N, K) on both sides of every vector, tile, strip and block size."""
     few_rows = [(m, 13, 200) for m in range(1, 13)]
-    tiles = [(m, 50, 130) for m in (15, 16, 17, 31, 32, 33, 49)]
+    tiles = [(m, 50, 130) for m in (15, 16, 17, 31, 32, 33, 49, 64, 65)]
     depths = [(m, 5, k) for m in (2, 20) for k in (1, 63, 64, 65, 256, 257, 512, 513, 1100)]
     widths = [(m, n, 70) for m in (1, 18) for n in (1, 3, 12, 32, 33, 97, 800)]
     return [*few_rows, *tiles, *depths, *widths, (530, 9, 70), (70, 400, 1600), (1, 1, 1)]

@@ -41,8 +41,8 @@ inline Strip slice(Strip strip, int64_t k, int64_t depth) {
 }
 
 // Widens one unit of a block's rows of x, quantizing them first if the problem asks for that, and
-// records their scales. Dot kernels read x as [row][word], and tile kernels as
-// [slice of K][panel][word][lane].
+// records their scales. Dot kernels read x as [row][word], stream kernels as [panel][word][lane],
+// and tile kernels as [slice of K][panel][word][lane].
 void widen_x(const Context& context, const Block& block, int64_t unit);
 
 }  // namespace genai_ops::cpu

@@ -20,6 +20,7 @@ const Block& find_block(const Pass& pass, int64_t Block::* first, int64_t index)
 const GemmKernels& kernels_for(const Kernels& all, Dtype w_dtype,
                                std::span<const GemmGroup> groups) {
   if (w_dtype == Dtype::i8) return all.integers;
+  if (w_dtype == Dtype::f16) return all.fp16;
   const auto has_several_rows = [](const GemmGroup& group) { return group.m > 1; };
   return std::ranges::any_of(groups, has_several_rows) ? all.floats : all.one_row_floats;
 }
@@ -55,7 +56,8 @@ class Task {
     }
     load_columns();
     if (block_.tiled) {
-      multiply_tiles();
+      clear_unwritten_sums();
+      block_.streamed ? multiply_streams() : multiply_tiles();
       finish_tiles();
     } else {
       multiply_dots();
@@ -139,6 +141,34 @@ class Task {
     }
   }
 
+  // Whatever no tile writes is read by the transposition, and must not be a slow subnormal.
+  void clear_unwritten_sums() const {
+    const int64_t lanes = kernels_.blocking.lanes;
+    const int64_t written = w_.depth ? round_up(w_.count, kernels_.blocking.strip_rows) : 0;
+    for (int64_t panel = 0; panel < block_.units(); ++panel) {
+      float* const sums = buffers_.sums + panel * columns_ * lanes;
+      std::fill(sums + written * lanes, sums + columns_ * lanes, 0.0f);
+    }
+  }
+
+  // Leaves the sums as [panel][column][lane]. Later panels find the strip in L2.
+  void multiply_streams() const {
+    const int64_t lanes = kernels_.blocking.lanes, width = kernels_.blocking.strip_rows;
+    const int64_t panels = block_.units(), x_stride = block_.row_words * lanes;
+    for (int64_t column = 0; column < w_.count; column += width) {
+      for (int64_t panel = 0; panel < panels; panel += kMaxTilePanels) {
+        kernels_.stream[std::min<int64_t>(kMaxTilePanels, panels - panel) - 1][problem_.w_dtype](
+            {.x = buffers_.x + block_.first_word + panel * x_stride,
+             .x_stride = x_stride,
+             .w = {w_.rows, w_.first + column, std::min(width, w_.count - column), w_.depth},
+             .sums = buffers_.sums + (panel * columns_ + column) * lanes,
+             .sums_stride = columns_ * lanes,
+             .scales = depth_scales(panel * lanes, column),
+             .block_words = context_.words_in(problem_.blocks.depth)});
+      }
+    }
+  }
+
   // Leaves the sums as [panel][column][lane].
   void multiply_tiles() const {
     const Blocking& blocking = kernels_.blocking;
@@ -148,15 +178,11 @@ class Task {
     const int64_t block_words =
         context_.words_in(problem_.blocks.depth ? problem_.blocks.depth : w_.depth);
     TileArgs args{};
+    args.block_words = block_words;
+    args.x_lines = block_.x_stays ? 0 : ceil_div(kMaxTilePanels * kTileUnroll, strips);
     args.sums_stride = columns_ * lanes;
     args.scales = depth_scales(0, 0);
-    // Whatever no tile writes is read by the transposition, and must not be a slow subnormal.
-    const int64_t written = w_.depth ? strips * blocking.strip_rows * lanes : 0;
-    for (int64_t panel = 0; panel < panels; ++panel) {
-      float* const sums = buffers_.sums + panel * args.sums_stride;
-      std::fill(sums + written, sums + args.sums_stride, 0.0f);
-    }
-
+    const bool spans_blocks = kernels_.tiles_are_matrix_units;
     const DepthScales scales = args.scales;
     const Word* x_slice = buffers_.x + block_.first_word;
     Strip now = strip_of(0, 0);
@@ -165,6 +191,7 @@ class Task {
       const int64_t words = context_.words_in(now.depth), first_word = context_.words_in(k);
       const int64_t first_block = first_word / block_words;
       args.x_stride = words * lanes;
+      args.next_x = next_k ? x_slice + panels * args.x_stride : buffers_.x + block_.first_word;
       for (int64_t strip = 0; strip < strips; ++strip) {
         kernels_.widen_w[problem_.w_dtype](unshuffled(now), buffers_.strip, stride);
         std::fill(buffers_.strip + now.count * stride,
@@ -179,7 +206,8 @@ class Task {
           if (scales.x) args.scales.x = scales.x + panel * lanes, args.scales.w = scales.w + column;
           args.block = first_block;
           for (int64_t word = 0; word < words; word += args.words, ++args.block) {
-            args.words = std::min(words, (args.block + 1) * block_words - first_word) - word;
+            args.block_words_left = (args.block + 1) * block_words - first_word - word;
+            args.words = spans_blocks ? words : std::min(words - word, args.block_words_left);
             args.x = x_slice + panel * args.x_stride + word * lanes;
             args.w = buffers_.strip + word;
             args.accumulate = first_word + word > 0;

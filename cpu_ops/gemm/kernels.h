@@ -59,6 +59,18 @@ struct DotArgs {
   int64_t packed_lead;
 };
 
+// Up to kMaxTilePanels panels of x: sums[panel][j][lane] = x[panel][.][lane] . w[j], for one strip
+// of w at its whole depth. w is widened a step at a time, so that it is read at memory's own pace.
+struct StreamArgs {
+  const Word* x;
+  int64_t x_stride;  // From one panel to the next.
+  Strip w;
+  float* sums;
+  int64_t sums_stride;  // From one panel to the next.
+  DepthScales scales;
+  int64_t block_words;  // In a block of K.
+};
+
 // Many rows of x: sums[panel][j][lane] += x[panel][.][lane] . w[j], over `words` words.
 struct TileArgs {
   const Word* x;
@@ -69,10 +81,14 @@ struct TileArgs {
   int64_t sums_stride;  // From one panel to the next.
   bool accumulate;
   DepthScales scales;
-  int64_t block;  // Of K. It holds all the words.
+  int64_t block;  // Of K. It holds the first word.
   // Fetched between the multiplications, so that memory and arithmetic overlap. The kernel removes
   // the rows that it has fetched.
   Strip next_w;
+  // These are for GemmKernels::tiles_are_matrix_units.
+  int64_t block_words, block_words_left;  // The words may span blocks of K.
+  const Word* next_x;  // The kernel fetches `x_lines` lines here for every kTileUnroll words.
+  int64_t x_lines;
 };
 
 // y = sums * unit * x_scale * w_scale + bias, for one row.
@@ -96,6 +112,8 @@ struct Blocking {
   int block_rows;          // block_rows x strip_words of x stay in L2,
   int block_columns;       // and so do block_rows x block_columns sums.
   int packed_lead = 4096;  // How many bytes ahead a dot kernel fetches packed weights.
+  int stream_limit = 0;    // The largest M for which stream kernels beat tile kernels.
+  int stream_side = 0;  // From this N and K on, they beat dot kernels on rowwise FP8. 0 is never.
 
   // One line more than a row needs, so that the rows fall in different cache sets.
   [[gnu::always_inline]] constexpr int64_t strip_stride() const {
@@ -114,9 +132,13 @@ struct GemmKernels {
   ByDtype<void (*)(Word* row, int64_t words)> arrange_x;
   // Transposes a square of lanes x lanes words.
   void (*transpose)(const void* in, int64_t in_stride, void* out, int64_t out_stride);
-  ByDtype<void (*)(const DotArgs&)> dot[kMaxDotRows];  // By rows of x, less one.
-  void (*tile[kMaxTilePanels])(TileArgs&);             // By panels of x, less one.
-  void (*begin_tiles)();                               // Null, or called around a thread's tiles.
+  ByDtype<void (*)(const DotArgs&)> dot[kMaxDotRows];           // By rows of x, less one.
+  void (*tile[kMaxTilePanels])(TileArgs&);                      // By panels of x, less one.
+  ByDtype<void (*)(const StreamArgs&)> stream[kMaxTilePanels];  // Null if stream_limit is 0.
+  // Such tiles outrun the fetching of x, and the scaling of a block's sums, so they overlap both
+  // with their multiplications. Any other tile gets words of only one block of K.
+  bool tiles_are_matrix_units;
+  void (*begin_tiles)();  // Null, or called around a thread's tiles.
   void (*end_tiles)();
   ByDtype<void (*)(const FinishArgs&)> finish;
   ByDtype<void (*)(const uint8_t* in, float* out, int64_t count)> to_float;

@@ -17,10 +17,15 @@ int64_t even_part(int64_t total, int64_t largest, int64_t unit, int64_t multiple
 }
 
 // The first block of a group.
-Block shape_block(const GemmGroup& group, const Blocking& blocking, int threads) {
+Block shape_block(const GemmProblem& problem, const GemmGroup& group, const Blocking& blocking,
+                  int threads) {
   Block block{};
   block.group = &group;
-  block.tiled = group.m > blocking.dot_limit;
+  const bool can_stream =
+      group.m <= blocking.stream_limit && problem.w_layout != WeightLayout::preshuffled;
+  const bool is_large = blocking.stream_side && std::min(group.n, group.k) >= blocking.stream_side;
+  block.tiled = group.m > blocking.dot_limit ||
+                (can_stream && is_large && is_fp8(problem.w_dtype) && !problem.blocks.depth);
   block.row_words = round_up(group.k, kStep) / blocking.elements_per_word;
   if (block.tiled) {
     const int64_t fitting = kPassWords / std::max<int64_t>(block.row_words, 1);
@@ -28,9 +33,9 @@ Block shape_block(const GemmGroup& group, const Blocking& blocking, int threads)
     block.rows = even_part(group.m, std::min<int64_t>(blocking.block_rows, fitting),
                            kMaxTilePanels * blocking.lanes);
     // Wide tasks pay for fetching x. While all of x stays in L2, narrow ones read w in longer runs.
-    const bool x_stays =
-        block.rows * block.row_words <= blocking.block_rows * blocking.strip_words * 2;
-    const int64_t widest = x_stays ? 4 * blocking.strip_rows : blocking.block_columns;
+    block.x_stays = block.rows * block.row_words <= blocking.block_rows * blocking.strip_words * 2;
+    block.streamed = can_stream && block.x_stays;
+    const int64_t widest = block.x_stays ? 4 * blocking.strip_rows : blocking.block_columns;
     block.task_columns = even_part(group.n, widest, blocking.strip_rows, threads);
   } else {
     block.unit_rows = 1;
@@ -62,8 +67,8 @@ void append(Plan& plan, Block block) {
 }  // namespace
 
 Blocking with_choice(Blocking blocking, std::string_view choice) {
-  if (choice == "blocking_dots") blocking.dot_limit *= 3;
-  if (choice == "blocking_tiles") blocking.dot_limit = 0;
+  if (choice == "blocking_dots") blocking.dot_limit *= 3, blocking.stream_side = 0;
+  if (choice == "blocking_tiles") blocking.dot_limit = blocking.stream_limit = 0;
   if (choice == "blocking_short") blocking.block_rows /= 2;
   if (choice == "blocking_tall") blocking.block_rows *= 2;
   if (choice == "blocking_narrow") blocking.block_columns /= 2;
@@ -80,7 +85,7 @@ Plan select(const GemmProblem& problem, std::span<const GemmGroup> groups, const
   }
   Plan plan{threads_for(work, threads), {}};
   for (const GemmGroup& group : groups) {
-    Block block = shape_block(group, blocking, plan.threads);
+    Block block = shape_block(problem, group, blocking, plan.threads);
     block.depth_blocks = problem.blocks.along(group.k);
     for (const int64_t rows = block.rows; block.first_row < group.m; block.first_row += rows) {
       block.rows = std::min(rows, group.m - block.first_row);

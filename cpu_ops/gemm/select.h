@@ -15,6 +15,8 @@ struct Block {
   const GemmGroup* group;
   int64_t first_row, rows;
   bool tiled;         // Tile kernels, or else dot kernels.
+  bool streamed;      // Tiled, but by stream kernels.
+  bool x_stays;       // All its widened rows fit in L2.
   int64_t unit_rows;  // Rows that are widened as a unit: a panel, or one row for dot kernels.
   int64_t row_words;  // The space for a widened row.
   int64_t task_columns;

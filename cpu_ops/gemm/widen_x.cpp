@@ -75,7 +75,9 @@ void widen_x(const Context& context, const Block& block, int64_t unit) {
     const Strip part = slice(x, k, context.strip_depth());
     const int64_t words = context.words_in(part.depth);
     widen(part, buffers.strip, stride);
-    Word* const panel = out + context.words_in(k) * block.padded_rows() + unit * words * lanes;
+    Word* const panel =
+        block.streamed ? out + (unit * block.row_words + context.words_in(k)) * lanes
+                       : out + context.words_in(k) * block.padded_rows() + unit * words * lanes;
     for (int64_t word = 0; word < words; word += lanes) {
       kernels.transpose(buffers.strip + word, stride, panel + word * lanes, lanes);
     }

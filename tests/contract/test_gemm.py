@@ -199,5 +199,11 @@ def test_thread_count_changes_no_bit(backend, shape):
         assert_same(result, results[0])
 
 
+def test_one_row_on_a_large_weight(backend):
+    if backend not in ("cpu-amx", "cpu-amx-emulated"):
+        pytest.skip("only with AMX does the weight's size choose the kernel")
+    check_op("f8f8bf16_rowwise", *rowwise_operands(1, 4099, 4100))
+
+
 def test_x_larger_than_the_scratch_space(backend):
     check_op("f8f8bf16_rowwise", *rowwise_operands(1100, 3, 4200))

@@ -76,6 +76,13 @@ def test_groupwise_takes_any_shape_and_stride(backend, leading, n, k, stored):
     check_op("f8f8bf16_groupwise", x, w, x_scale.T, w_scale.T, stored=stored)
 
 
+@pytest.mark.parametrize("m", [5, 40, 70])
+@pytest.mark.parametrize("depth", [64, 320, 1024])
+def test_blocks_of_k_that_end_inside_and_beyond_a_strip(backend, m, depth):
+    blocks = (1, 7, depth)
+    check_op("f8f8bf16_blockwise", *blockwise_operands([m], 35, 1300, blocks), *blocks)
+
+
 def test_flat_block_scales(backend):
     x, w, x_scale, w_scale = blockwise_operands([5], 300, 200, (1, 128, 128))
     check_op("f8f8bf16_blockwise", x, w, x_scale.flatten(), w_scale.flatten(), 1)

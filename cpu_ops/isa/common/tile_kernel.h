@@ -25,10 +25,11 @@ GENAI_INLINE void fetch_some(Strip& w) {
   }
 }
 
-// Scales the sums of one block of K into args.sums.
-template <class Isa, int kPanels, int kColumns>
+// Scales the sums of one block of K into args.sums: those of kCount columns, from `column` on.
+template <class Isa, int kCount, int kPanels, int kColumns>
 GENAI_INLINE void add_scaled(const TileArgs& args,
-                             const typename Isa::F32 (&sums)[kPanels][kColumns]) {
+                             const typename Isa::F32 (&sums)[kPanels][kColumns],
+                             int64_t column = 0) {
   using F32 = typename Isa::F32;
   const DepthScales scales = args.scales;
   const float* const x_scales = scales.x + args.block * scales.x_stride;
@@ -36,7 +37,8 @@ GENAI_INLINE void add_scaled(const TileArgs& args,
   float* const first = args.sums;
   const auto add_all = [&](auto earlier) {
     GENAI_UNROLL
-    for (int j = 0; j < kColumns; ++j) {
+    for (int i = 0; i < kCount; ++i) {
+      const int64_t j = column + i;
       const F32 w_scale = splat<F32>(load<float>(scales.w[j] + w_offset));
       GENAI_UNROLL
       for (int p = 0; p < kPanels; ++p) {
@@ -82,7 +84,7 @@ void tile(TileArgs& args) {
     }
   }
   if constexpr (!Engine::kInteger) {
-    if (args.scales.x) return add_scaled<typename Engine::Isa>(args, sums);
+    if (args.scales.x) return add_scaled<typename Engine::Isa, kColumns>(args, sums);
   }
   const bool accumulate = args.accumulate;
   GENAI_UNROLL

@@ -17,32 +17,35 @@ struct StepSizes {
   static constexpr int64_t kPartBytes = kBytes / kParts;
 };
 
+template <class Engine, Dtype kType, class Widener>
+GENAI_INLINE void widen_step(const uint8_t* from, Word* to) {
+  using Sizes = StepSizes<Engine, kType, Widener>;
+  const Widener widener;
+  GENAI_UNROLL
+  for (int i = 0; i < Sizes::kParts; ++i) {
+    typename Engine::Words words[Widener::kVectors];
+    widener(from + i * Sizes::kPartBytes, words);
+    GENAI_UNROLL
+    for (int v = 0; v < Widener::kVectors; ++v) {
+      store(to + i * Sizes::kPartWords + v * Engine::Isa::kLanes, words[v]);
+    }
+  }
+}
+
 template <class Engine, Dtype kType, class Widener = typename Engine::template Widener<kType>>
 void widen(const Strip& strip, Word* out, int64_t out_stride) {
   using Sizes = StepSizes<Engine, kType, Widener>;
-  const Widener widener;
-  const auto widen_step = [&](const uint8_t* from, Word* to) {
-    GENAI_UNROLL
-    for (int i = 0; i < Sizes::kParts; ++i) {
-      typename Engine::Words words[Widener::kVectors];
-      widener(from + i * Sizes::kPartBytes, words);
-      GENAI_UNROLL
-      for (int v = 0; v < Widener::kVectors; ++v) {
-        store(to + i * Sizes::kPartWords + v * Engine::Isa::kLanes, words[v]);
-      }
-    }
-  };
   const Strip in = strip;  // A copy, which the stores cannot alias.
   const int64_t steps = in.depth / kStep, rest = in.depth % kStep * size_of(kType);
   for (int64_t i = 0; i < in.count; ++i) {
     const uint8_t* from = in.rows.row(in.first + i);
     Word* to = out + i * out_stride;
     for (int64_t step = 0; step < steps; ++step) {
-      widen_step(from, to);
+      widen_step<Engine, kType, Widener>(from, to);
       from += in.rows.step_bytes;
       to += Sizes::kWords;
     }
-    if (rest) widen_step(Padded<Sizes::kBytes>(from, rest).bytes, to);
+    if (rest) widen_step<Engine, kType, Widener>(Padded<Sizes::kBytes>(from, rest).bytes, to);
   }
 }
 
