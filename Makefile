@@ -45,7 +45,7 @@ setup: .venv/.installed
 
 toolchains: .venv/.requirements
 	"$(BIN)/python" -m tools.toolchains $(if $(filter OFF,$(CK)),--without ck) \
-		$(if $(filter OFF,$(CUTLASS)),--without cutlass)
+		$(if $(filter OFF,$(CUTLASS)),--without cutlass) --amd-architectures "$(AMD_ARCHITECTURES)"
 
 demo: setup
 	"$(BIN)/genai-ops" demo
@@ -61,11 +61,12 @@ test-amd: .venv/.requirements
 	$(if $(TORCH_INDEX),"$(BIN)/pip" install --force-reinstall --index-url "$(TORCH_INDEX)" torch)
 	$(MAKE) CK=ON CUTLASS=OFF toolchains
 	$(MAKE) CK=ON CUTLASS=OFF setup
-	"$(BIN)/pytest" -q --backend ck tests/contract tests/regression
+	"$(BIN)/pytest" -q --backend ck tests/gpu/test_every_tile.py tests/contract tests/regression
 
 # On a machine with an NVIDIA GPU. It uses $(PYTHON)'s own packages, and no network.
 gpu-check:
-	PATH="$(OWN_PATH)" $(PYTHON) -m tools.gpu_check $(if $(RESULTS),--out "$(RESULTS)")
+	PATH="$(OWN_PATH)" $(PYTHON) -m tools.gpu_check $(if $(RESULTS),--out "$(RESULTS)") \
+		$(if $(STEPS),--steps "$(STEPS)") $(if $(LIBRARIES),--libraries "$(LIBRARIES)")
 
 kernels: setup
 	"$(BIN)/python" -m tools.kernels
@@ -116,6 +117,8 @@ clean:
 	"$(BIN)/pip" install -r requirements-dev.txt
 	@# It would bring FBGEMM's CUDA build, over the CPU one.
 	"$(BIN)/pip" install --no-deps torchrec==1.8.0
+	@# For one test. On the path, transformers would import it, and it would print warnings.
+	"$(BIN)/pip" install --no-deps --upgrade --target .venv/apart torchao==0.18.0
 	touch $@
 
 # The editable install lists the Python modules, so a new one needs a new install.

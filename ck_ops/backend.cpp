@@ -38,6 +38,10 @@ void launch(const Queue& queue, const Selection& selection, bool is_split,
 void gemm(const Queue& queue, const GemmProblem& problem) {
   std::vector<SplitGemm> parts = gpu::parts_of(queue, problem);
   if (parts.empty()) return;
+  if (problem.parallelism.split_k > 1)
+    queue.warn("split_k is not used, since CK's kernels here do not split K");
+  if (problem.parallelism.max_units)
+    queue.warn("num_sms is not used, since CK's kernels take every compute unit");
   const Selection selection =
       select(instances(), gpu::kOwnFp8, gpu::outline_of(problem, parts), queue.choice());
   const float factor = gpu::stage_inputs(queue, problem, parts, selection.form);

@@ -38,7 +38,7 @@ Selection select(std::span<const Instance> instances, Dtype own_fp8, const Outli
   const auto can_be_own = [&](Dtype dtype) { return dtype == own_fp8 || dtype == Dtype::e4m3fn; };
   const bool own = can_be_own(p.x_dtype) && can_be_own(p.w_dtype);
   const bool by_block = p.blocks.depth, is_int8 = p.x_dtype == Dtype::i8;
-  const bool by_row = !by_block && !is_int8;
+  const bool is_f16 = p.x_dtype == Dtype::f16, by_row = !by_block && !is_int8 && !is_f16;
   const bool preshuffled = p.w_layout == WeightLayout::preshuffled && p.w_dtype == own_fp8;
   const gpu::Form fp8{own_fp8, own_fp8, {}, false}, bf16{Dtype::bf16, Dtype::bf16, {}, false};
 
@@ -51,7 +51,7 @@ Selection select(std::span<const Instance> instances, Dtype own_fp8, const Outli
       {by_block && own && gpu::has_whole_blocks(p) && !vast,
        Family::blockwise,
        {own_fp8, own_fp8, gpu::kGroupwiseBlocks, false}},
-      {by_block, Family::f32_grouped, {Dtype::f32, Dtype::f32, {}, false}},
+      {by_block || is_f16, Family::f32_grouped, {Dtype::f32, Dtype::f32, {}, false}},
       {is_int8, Family::int8, {Dtype::i8, Dtype::i8, {}, false}},
       {by_row && p.x_dtype == Dtype::bf16 && can_be_own(p.w_dtype),
        Family::weight_only,

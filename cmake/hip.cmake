@@ -3,12 +3,32 @@
 # CMake's own HIP support needs a whole ROCm, and hides the steps. We take the compiler's usual steps
 # one by one, so that the simulator is made from the very IR and host object that the GPU gets.
 
-set(rocm /opt/rocm)
-if(DEFINED ENV{ROCM_PATH})
-  set(rocm $ENV{ROCM_PATH})
-endif()
 set(toolchains ${PROJECT_SOURCE_DIR}/.toolchains)
-if(EXISTS ${rocm}/llvm/bin/clang++ AND EXISTS ${rocm}/include/hip/hip_runtime.h)
+set(rocm "")
+set(HIP_REFUSED "{}")  # Why each architecture that was asked for is left out.
+run_tool(installed rocm ${GENAI_OPS_AMD_ARCHITECTURES})
+if(installed)
+  string(JSON refused GET "${installed}" refused)
+  string(JSON count LENGTH "${refused}")
+  # The Clang of `make toolchains` builds every architecture, so it goes before an old ROCm.
+  if(count EQUAL 0 OR NOT EXISTS ${toolchains}/rocm/installed)
+    string(JSON rocm GET "${installed}" path)
+    set(HIP_REFUSED "${refused}")
+    foreach(architecture IN LISTS GENAI_OPS_AMD_ARCHITECTURES)
+      string(JSON why ERROR_VARIABLE is_accepted GET "${refused}" ${architecture})
+      if(NOT is_accepted)
+        message(WARNING "${architecture} is left out: ${why}. "
+          "`make toolchains AMD_ARCHITECTURES=${architecture}` installs a compiler for it.")
+        list(REMOVE_ITEM GENAI_OPS_AMD_ARCHITECTURES ${architecture})
+        set(HIP_MISSING "${why}")
+      endif()
+    endforeach()
+    if(NOT GENAI_OPS_AMD_ARCHITECTURES)
+      return()
+    endif()
+  endif()
+endif()
+if(rocm)
   set(HIP_CLANG ${rocm}/llvm/bin/clang++)
   set(HIP_INCLUDE ${rocm}/include)
   set(HIP_ORIGIN "the ROCm in ${rocm}")

@@ -2,6 +2,11 @@
 // may rename or reorder is named here and nowhere else.
 #pragma once
 
+#include <cuda_runtime.h>
+
+// After a failure CUTLASS reads CUDA's error, which clears it, and returns only "Error Internal".
+// Made to peek instead, it leaves the reason for families/launch.h to report.
+#define cudaGetLastError cudaPeekAtLastError
 // clang-format off: these headers need this order.
 #include "cutlass/cutlass.h"
 #include "cute/tensor.hpp"
@@ -10,6 +15,7 @@
 #include "cutlass/gemm/kernel/gemm_universal.hpp"
 #include "cutlass/gemm/device/gemm_universal_adapter.h"
 // clang-format on
+#undef cudaGetLastError
 
 #include "cutlass_features.h"  // The build writes it: a macro for each file in probes/.
 #include "cutlass_ops/instance.h"

@@ -16,6 +16,12 @@ Device device_numbered(int32_t number) {
           attribute(cudaDevAttrComputeCapabilityMinor), attribute(cudaDevAttrMultiProcessorCount)};
 }
 
+void fail_launch(const char* kernel, const char* status) {
+  const cudaError_t error = cudaGetLastError();
+  throw std::runtime_error(std::string("CUTLASS could not launch ") + kernel + ": " +
+                           (error == cudaSuccess ? status : cudaGetErrorString(error)));
+}
+
 }  // namespace genai_ops::cutlass_ops
 
 // CUTLASS 4.3.5 calls this by name. Linking the driver for it would keep the library from

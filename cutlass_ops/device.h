@@ -13,4 +13,7 @@ struct Device {
 
 Device device_numbered(int32_t number);
 
+// Throws, with CUDA's last error if there is one, and otherwise with CUTLASS's status.
+[[noreturn]] void fail_launch(const char* kernel, const char* status);
+
 }  // namespace genai_ops::cutlass_ops

@@ -24,6 +24,7 @@ std::pair<Family, gpu::Form> family_of(const gpu::Outline& p) {
 
 const char* handicap_of(const gpu::Outline& p) {
   if (p.cuts_columns) return "TMA cannot write groups that cut N";
+  if (p.x_dtype == Dtype::f16) return "the fast ones take bfloat16, and not float16";
   if (p.blocks.depth && (p.x_dtype != kFp8 || p.w_dtype != kFp8 || !gpu::has_whole_blocks(p))) {
     return "the fast ones take only float8_e4m3fn in blocks whose N and K are multiples of 128";
   }
@@ -37,14 +38,20 @@ const char* handicap_of(const gpu::Outline& p) {
 
 }  // namespace
 
-Selection select(std::span<const Instance> instances, const gpu::Outline& p, const char* choice) {
+Selection select(std::span<const Instance> instances, const Device& device, const gpu::Outline& p,
+                 const char* choice) {
   const bool decodes = p.m <= kDecodingRows;
+  if (device.major > 9) return {nullptr, {}, "there are no kernels for GPUs newer than Hopper"};
+  if (!device.is_hopper()) {
+    return {nullptr, {}, decodes ? nullptr : "only Hopper has a fast one for over 16 rows"};
+  }
   if (const char* handicap = handicap_of(p)) return {nullptr, {}, decodes ? nullptr : handicap};
   const auto [family, form] = family_of(p);
   const Instance* const instance = gpu::best_row(instances, p, choice, [&](const Instance& row) {
     return row.family == family && (p.fast_accum || !row.tile.fast_accum);
   });
-  if (!instance) return {nullptr, {}, decodes ? nullptr : "the pin excludes the fast ones for it"};
+  if (!instance)
+    return {nullptr, {}, decodes ? nullptr : "the build has none of the fast ones for it"};
   if (!std::strcmp(instance->name, choice)) return {instance, form, nullptr};
   // Results that TMA cannot store would cost two more launches.
   const bool fits = instance->tile.m <= kDecodingRows && p.widest_store == 8;

@@ -1,6 +1,7 @@
 // From a problem to an instance. This is a pure function.
 #pragma once
 
+#include "cutlass_ops/device.h"
 #include "cutlass_ops/instance.h"
 #include "gpu_ops/gemm/parts.h"
 
@@ -15,8 +16,8 @@ struct Selection {
   const char* handicap;      // Why no instance could take a problem that deserves one, or null.
 };
 
-// For Hopper. The types and the scales decide the family, and gpu_ops/gemm/rows.h the row.
-Selection select(std::span<const Instance> instances, const gpu::Outline& problem,
-                 const char* choice);
+// On Hopper the types and the scales decide the family, and gpu_ops/gemm/rows.h the row.
+Selection select(std::span<const Instance> instances, const Device& device,
+                 const gpu::Outline& problem, const char* choice);
 
 }  // namespace genai_ops::cutlass_ops

@@ -40,7 +40,8 @@ const char* open(int32_t abi, Backend* backend, const Kernels& gemm_kernels,
                 .silu_mul = entry<silu_mul>,
                 .tbe = entry<tbe>,
                 .bucketize = entry<bucketize>,
-                .bucketized_permute = entry<bucketized_permute>};
+                .bucketized_permute = entry<bucketized_permute>,
+                .take_clamp_flag = entry<take_clamp_flag>};
   });
 }
 

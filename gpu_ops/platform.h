@@ -1,15 +1,14 @@
-// All that differs between HIP and CUDA.
+// All that differs between HIP and CUDA in a kernel, and in its launch.
 #pragma once
 
+#include "gpu_ops/queue.h"
+#include "gpu_ops/runtime.h"
+
 #ifdef __HIP__
-#include <hip/hip_runtime.h>
-#define GENAI_RUNTIME(name) hip##name
 #define GENAI_KERNEL(threads, waves_per_eu) __global__ __launch_bounds__(threads, waves_per_eu)
 #else
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
-#include <cuda_runtime.h>
-#define GENAI_RUNTIME(name) cuda##name
 // CUDA counts blocks for each multiprocessor, which has four schedulers.
 #define GENAI_KERNEL(threads, waves_per_eu) \
   __global__ __launch_bounds__(threads, (4 * 32 * (waves_per_eu) + (threads) - 1) / (threads))
@@ -17,19 +16,7 @@
 
 #define GENAI_DEVICE __device__ __forceinline__
 
-#include <stdexcept>
-
-#include "gpu_ops/queue.h"
-
 namespace genai_ops::gpu {
-
-using Stream = GENAI_RUNTIME(Stream_t);
-
-inline void check(GENAI_RUNTIME(Error_t) status) {
-  if (status == GENAI_RUNTIME(Success)) return;
-  throw std::runtime_error(std::string("the GPU runtime says: ") +
-                           GENAI_RUNTIME(GetErrorString)(status));
-}
 
 // Kernels loop over whatever work their grid does not cover.
 struct Grid {

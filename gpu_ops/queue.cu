@@ -1,4 +1,8 @@
-#include "gpu_ops/platform.h"
+#include "gpu_ops/queue.h"
+
+#include <dlfcn.h>
+
+#include "gpu_ops/runtime.h"
 
 namespace genai_ops::gpu {
 
@@ -7,14 +11,53 @@ void require_a_device() {
   check(GENAI_RUNTIME(GetDeviceCount)(&count));
 }
 
+#ifdef __HIP__
+
 Queue::Queue(const Launch& launch) : launch_(launch) {
-  check(GENAI_RUNTIME(GetDevice)(&callers_device_));
-  if (callers_device_ != launch.device) check(GENAI_RUNTIME(SetDevice)(launch.device));
+  check(hipGetDevice(&callers_device_));
+  switched_ = callers_device_ != launch.device;
+  if (switched_) check(hipSetDevice(launch.device));
 }
 
 Queue::~Queue() {
-  if (callers_device_ != launch_.device) void(GENAI_RUNTIME(SetDevice)(callers_device_));
+  if (switched_) void(hipSetDevice(callers_device_));
 }
+
+#else
+
+namespace {
+
+// Linking the driver would keep the library from loading where there is none.
+struct Driver {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  int (*get_context)(void**) = reinterpret_cast<int (*)(void**)>(dlsym(library, "cuCtxGetCurrent"));
+  int (*set_context)(void*) = reinterpret_cast<int (*)(void*)>(dlsym(library, "cuCtxSetCurrent"));
+};
+
+const Driver& driver() {
+  static const Driver loaded;
+  return loaded;
+}
+
+}  // namespace
+
+// A new thread has no context, and cudaGetDevice then answers 0. TMA descriptors need a context,
+// and cudaSetDevice makes one, so going back to "device 0" would take memory on a GPU that is not
+// in use. The caller's context is put back through the driver instead.
+Queue::Queue(const Launch& launch) : launch_(launch) {
+  if (!driver().get_context || driver().get_context(&callers_context_) != 0) {
+    throw std::runtime_error("the CUDA driver cannot tell this thread's context");
+  }
+  if (callers_context_) check(cudaGetDevice(&callers_device_));
+  switched_ = !callers_context_ || callers_device_ != launch.device;
+  if (switched_) check(cudaSetDevice(launch.device));
+}
+
+Queue::~Queue() {
+  if (switched_) driver().set_context(callers_context_);
+}
+
+#endif
 
 void Queue::clear(uint8_t* memory, int64_t bytes) const {
   check(GENAI_RUNTIME(MemsetAsync)(memory, 0, bytes, static_cast<Stream>(stream())));

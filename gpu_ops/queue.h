@@ -21,7 +21,8 @@ class Queue {
 
   int32_t device() const { return launch_.device; }
   void* stream() const { return launch_.stream; }
-  int32_t* clamp_flag() const { return launch_.clamp_flag; }
+  // On the device. A kernel that clamps a count sets it to 1.
+  int32_t* clamp_flag() const;
   const char* choice() const { return launch_.choice; }
   void warn(const std::string& message) const { launch_.warn(launch_.caller, message.c_str()); }
 
@@ -39,7 +40,11 @@ class Queue {
 
  private:
   const Launch& launch_;
-  int callers_device_;
+  int callers_device_ = 0;
+  [[maybe_unused]] void* callers_context_ = nullptr;  // Only CUDA has one.
+  bool switched_;
 };
+
+void take_clamp_flag(const Queue& queue, const ClampFlagQuery& query);
 
 }  // namespace genai_ops::gpu

@@ -1,8 +1,10 @@
 // The model of NVIDIA's mma.sync, in the layout that the PTX manual gives for m16n8k16 on bf16 and
-// m16n8k32 on int8.
+// fp16, and m16n8k32 on int8.
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
+#include "core/dtype.h"
 #include "gpu_sim/machine.h"
 
 namespace genai_ops::sim {
@@ -14,12 +16,21 @@ struct Operands {
   FourWords a, b, sums;
 };
 
-template <class Sum, int kPerWord>
+float f16_value(uint16_t bits) {
+  const int exponent = bits >> 10 & 31, mantissa = bits & 1023;
+  const float finite =
+      std::ldexp(float(mantissa + (exponent ? 1024 : 0)), std::max(exponent, 1) - 25);
+  const float magnitude = exponent < 31 ? finite : mantissa ? NAN : INFINITY;
+  return bits & 0x8000 ? -magnitude : magnitude;
+}
+
+template <class Sum, Dtype kType>
 void multiply(Wave wave) {
-  constexpr int kDepth = 8 * kPerWord;
+  constexpr int kPerWord = 4 / size_of(kType), kDepth = 8 * kPerWord;
   const auto element = [](uint32_t word, int index) -> Sum {
-    return kPerWord == 4 ? Sum(int8_t(word >> 8 * index))
-                         : std::bit_cast<Sum>(word >> 16 * index << 16);
+    if constexpr (kType == Dtype::i8) return int8_t(word >> 8 * index);
+    if constexpr (kType == Dtype::f16) return f16_value(word >> 16 * index);
+    return std::bit_cast<Sum>(word >> 16 * index << 16);
   };
   const auto operands = [&](int lane) -> Operands& {
     return *static_cast<Operands*>(wave[lane]->operands);
@@ -48,11 +59,12 @@ void multiply(Wave wave) {
 
 }  // namespace
 
-extern "C" FourWords genai_ops_sim_mma(FourWords a, FourWords b, FourWords sums,
-                                       int32_t of_integers) {
+extern "C" FourWords genai_ops_sim_mma(FourWords a, FourWords b, FourWords sums, Dtype type) {
   Operands operands{a, b, sums};
-  meet(of_integers ? multiply<uint32_t, 4> : multiply<float, 2>, __builtin_return_address(0),
-       &operands);
+  meet(type == Dtype::i8    ? multiply<uint32_t, Dtype::i8>
+       : type == Dtype::f16 ? multiply<float, Dtype::f16>
+                            : multiply<float, Dtype::bf16>,
+       __builtin_return_address(0), &operands);
   return operands.sums;
 }
 

@@ -1,11 +1,14 @@
 // Stands in for the HIP runtime. Device memory is the host's, and a launch ends before it returns.
 #include <hip/hip_runtime_api.h>
 
+#include <algorithm>
+#include <array>
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <set>
 #include <utility>
+#include <vector>
 
 #include "gpu_ops/target.h"
 #include "gpu_sim/machine.h"
@@ -14,7 +17,7 @@ namespace genai_ops::sim {
 namespace {
 
 // So few compute units make a persistent kernel loop, even on a small problem.
-constexpr int kDevices = 2, kComputeUnits = 3;
+constexpr int kDevices = 3, kComputeUnits = 3;
 
 // Libraries fill these as they load, in no set order.
 auto& kernels_by_name() {
@@ -26,8 +29,15 @@ auto& names_by_stub() {
   return names;
 }
 
+// Each device's copy of a __device__ variable. Kernels reach these only through a pointer.
+auto& variables() {
+  static std::map<const void*, std::array<std::vector<uint8_t>, kDevices>> copies;
+  return copies;
+}
+
 std::mutex one_launch;
 std::set<std::string> launches;
+std::map<std::string, int64_t> last_blocks;
 
 thread_local bool skips_kernels;
 thread_local int current_device;
@@ -46,7 +56,8 @@ hipError_t refuse(const std::string& why) {
 
 hipError_t no_clock() { return refuse("there is no clock"); }
 
-void record(const char* unit, hipStream_t stream) {
+void record(const char* unit, hipStream_t stream, int64_t blocks) {
+  last_blocks[unit] = blocks;
   launches.insert(std::string(unit) + ' ' + std::to_string(current_device) + ' ' +
                   std::to_string(reinterpret_cast<uintptr_t>(stream)));
 }
@@ -62,9 +73,9 @@ extern "C" {
 void sim_add_kernel(const Kernel* kernel) { kernels_by_name()[kernel->name] = kernel; }
 
 // For a launch that is carried out elsewhere. Returns whether it should be.
-bool sim_record_launch(const char* unit, void* stream) {
+bool sim_record_launch(const char* unit, void* stream, int64_t blocks) {
   const std::lock_guard lock(one_launch);
-  record(unit, static_cast<hipStream_t>(stream));
+  record(unit, static_cast<hipStream_t>(stream), blocks);
   return !skips_kernels;
 }
 
@@ -75,6 +86,12 @@ __attribute__((visibility("default"))) const char* genai_ops_sim_take_launches()
   lines.clear();
   for (const std::string& line : std::exchange(launches, {})) lines += line + "\n";
   return lines.c_str();
+}
+
+// How many blocks a unit's last launch had.
+__attribute__((visibility("default"))) int64_t genai_ops_sim_last_blocks(const char* unit) {
+  const std::lock_guard lock(one_launch);
+  return last_blocks[unit];
 }
 
 // Lets a test see what a problem too large to simulate would launch.
@@ -94,6 +111,9 @@ void __hipRegisterFunction(void**, const void* stub, char*, const char* name, un
                            void*, void*, void*, int*) {
   names_by_stub()[stub] = name;
 }
+void __hipRegisterVar(void**, void* symbol, char*, char*, int, size_t bytes, int, int) {
+  variables()[symbol].fill(std::vector<uint8_t>(bytes));
+}
 hipError_t __hipPushCallConfiguration(dim3 grid, dim3 block, size_t lds, hipStream_t stream) {
   pushed = {grid, block, lds, stream};
   return hipSuccess;
@@ -110,7 +130,7 @@ hipError_t hipLaunchKernel(const void* stub, dim3 grid, dim3 block, void** argum
   const Kernel* const kernel = name ? kernels_by_name()[name] : nullptr;
   if (!kernel) return refuse("the kernel is unknown");
   if (lds) return refuse("dynamic LDS has no model");
-  record(kernel->unit, stream);
+  record(kernel->unit, stream, int64_t{grid.x} * grid.y * grid.z);
   if (skips_kernels) return hipSuccess;
   const std::string problem =
       run(*kernel, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, arguments);
@@ -119,10 +139,29 @@ hipError_t hipLaunchKernel(const void* stub, dim3 grid, dim3 block, void** argum
 
 hipError_t hipMemsetAsync(void* memory, int value, size_t bytes, hipStream_t stream) {
   const std::lock_guard lock(one_launch);
-  record("memset", stream);
+  record("memset", stream, 0);
   std::memset(memory, value, bytes);
   return hipSuccess;
 }
+
+hipError_t hipGetSymbolAddress(void** address, const void* symbol) {
+  const auto found = variables().find(symbol);
+  if (found == variables().end()) return refuse("the variable is unknown");
+  return *address = found->second[current_device].data(), hipSuccess;
+}
+
+hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind kind,
+                          hipStream_t) {
+  const auto is_source = [&](const auto& each) {
+    return each.second[current_device].data() == from;
+  };
+  if (kind != hipMemcpyDeviceToHost || std::ranges::none_of(variables(), is_source)) {
+    return refuse("a copy to or from the host would break a captured graph");
+  }
+  std::memcpy(to, from, bytes);
+  return hipSuccess;
+}
+hipError_t hipStreamSynchronize(hipStream_t) { return hipSuccess; }
 
 hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
 const char* hipGetErrorString(hipError_t) { return reason.c_str(); }
@@ -163,9 +202,6 @@ hipError_t hipMalloc(void**, size_t) { return refuse("memory comes from the call
 hipError_t hipFree(void*) { return refuse("memory comes from the caller"); }
 hipError_t hipMemcpy(void*, const void*, size_t, hipMemcpyKind) {
   return refuse("a copy that waits for the device would break a captured graph");
-}
-hipError_t hipMemcpyAsync(void*, const void*, size_t, hipMemcpyKind, hipStream_t) {
-  return refuse("a copy from the host would break a captured graph");
 }
 
 }  // extern "C"

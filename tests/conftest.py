@@ -143,10 +143,11 @@ def simulated_as():
 @pytest.fixture
 def counts_hidden(monkeypatch):
     """As on a GPU, the core may not look at a simulator's counts, although they are on the host."""
-    for library in LIBRARIES.values():
-        if isinstance(library, SimulatedLibrary):
+    for name, library in LIBRARIES.items():
+        if isinstance(library, SimulatedLibrary) and not isinstance(library.loaded, str):
             monkeypatch.setattr(library, "hides_counts", True)
-            monkeypatch.setattr(library, "_flags", {})
+            with genai_ops.use_backend(name):
+                genai_ops.counts_were_clamped("cpu")  # An earlier test may have set the flag.
 
 
 @pytest.fixture(autouse=True)

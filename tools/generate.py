@@ -106,10 +106,9 @@ def write(folder: Path, sources: dict[str, str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in sources.items():
         path = folder / name
+        # An unchanged file keeps its time. One that was cut short differs, and is written again.
         if not path.exists() or path.read_text() != text:
-            draft = path.with_suffix(".draft")
-            draft.write_text(text)
-            draft.replace(path)
+            path.write_text(text)
 
 
 SOURCES: dict[str, Callable[[str], dict[str, str]]] = {

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from tools import sources
+from tools import rocm, sources
 from tools.fetch import GitError, fetch
 from tools.rows import ROOT, TableError
 from tools.sources import TOOLCHAINS
@@ -21,10 +22,10 @@ def run(*command: str | Path) -> None:
     subprocess.run(command, check=True)
 
 
-def has_rocm() -> bool:
-    """By the same test as cmake/hip.cmake."""
-    rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
-    return (rocm / "llvm/bin/clang++").exists() and (rocm / "include/hip/hip_runtime.h").exists()
+def has_rocm_for(architectures: list[str]) -> bool:
+    """The build leaves out those that it is too old for, and says so."""
+    found = rocm.find()
+    return found is not None and not all(map(found.objection, architectures))
 
 
 def has_nvcc() -> bool:
@@ -100,7 +101,7 @@ def install_runtime(packages: list[str]) -> None:
         return
     if not shutil.which("micromamba"):
         sys.exit(
-            "micromamba is missing; install it (https://mamba.readthedocs.io), or install ROCm"
+            "micromamba is missing; install it (https://mamba.readthedocs.io), or a recent ROCm"
         )
     options = ["--quiet", "--yes", "--prefix", str(prefix), "--channel", "conda-forge"]
     run("micromamba", "create", *options, packages[0])
@@ -117,8 +118,8 @@ def install_wheels(folder: str, packages: list[str]) -> None:
         (prefix / "installed").write_text(" ".join(packages))
 
 
-def for_ck(pins: dict[str, Any]) -> None:
-    if has_rocm():
+def for_ck(pins: dict[str, Any], architectures: list[str]) -> None:
+    if has_rocm_for(architectures):
         install_debian(pins["simulator"]["debian"])
     else:
         install_debian(pins["hip"]["debian"] + pins["simulator"]["debian"])
@@ -136,13 +137,14 @@ def for_cutlass(pins: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    installers = {"ck": for_ck, "cutlass": for_cutlass}
-    parser.add_argument("--without", choices=installers, action="append", default=[])
-    left_out = parser.parse_args().without
+    parser.add_argument("--without", choices=("ck", "cutlass"), action="append", default=[])
+    parser.add_argument("--amd-architectures", default="gfx942,gfx950", metavar="NAME,...")
+    options = parser.parse_args()
     TOOLCHAINS.mkdir(exist_ok=True)
-    for name, install in installers.items():
-        if name not in left_out:
-            install(sources.pins())
+    if "ck" not in options.without:
+        for_ck(sources.pins(), re.findall(r"\w+", options.amd_architectures))
+    if "cutlass" not in options.without:
+        for_cutlass(sources.pins())
     (TOOLCHAINS / "installed").touch()
     print("Now `make setup` builds the GPU back ends and the simulator too.")
 

@@ -24,7 +24,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: make CK=ON CUTLASS=OFF toolchains && make CK=ON CUTLASS=OFF setup
-      - run: .venv/bin/genai-ops bump ck develop --url https://github.com/ROCm/rocm-libraries.git --out build/bump
+      - run: .venv/bin/genai-ops bump ck develop --out build/bump
       - run: git diff HEAD --full-index --ignore-submodules=dirty > build/bump/pin.patch
       - if: ${{ !cancelled() && hashFiles('build/bump/report.md') != '' }}
         run: cat build/bump/report.md >> "$GITHUB_STEP_SUMMARY"

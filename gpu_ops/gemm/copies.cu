@@ -72,6 +72,13 @@ void operand_kernel(SplitGemm from, SplitGemm to, WeightLayout layout) {
 #pragma unroll
         for (uint32_t& word : chunk.words) word = source == target ? word : fn_as_fnuz(word);
         chunk.store(out.row(row) + byte);
+      } else if (source == Dtype::f16) {
+        Elements<kChunk / 2, Dtype::f32> values{};
+#pragma unroll
+        for (int i = 0; i < kChunk / 2; ++i) {
+          values.set(i, bits_of(f16_value(chunk.words[i / 2] >> i % 2 * 16)));
+        }
+        values.store(out.row(row) + byte * 2);
       } else if (target == Dtype::bf16) {
         Elements<kChunk, Dtype::bf16> values{};
 #pragma unroll

@@ -18,7 +18,7 @@ constexpr GemmGroup staged_group(const SplitGemm& gemm, int64_t index, Span span
 }
 
 // Copies x or w. FP8 may change type on the way: from e4m3fn to e4m3fnuz, which halves each value;
-// to bf16; or to fp32, which applies the scales.
+// to bf16; or to fp32, which applies the scales. fp16 may become fp32.
 void copy_operand(const Queue& queue, const SplitGemm& from, const SplitGemm& to, bool is_w,
                   WeightLayout layout);
 

@@ -71,6 +71,7 @@ struct WaveTile {
   using Sum = std::conditional_t<kXType == Dtype::i8, int32_t, float>;
   static constexpr int kInstructions = kXType == Dtype::i8 ? 2 : 4;
   static constexpr bool kOddLast = kWType == Dtype::e4m3fn;
+  static constexpr Dtype kOperands = is_fp8(kXType) ? Dtype::bf16 : kXType;
 
   // Past the edge, lanes read the last row again, and write nothing.
   GENAI_DEVICE int64_t w_row(int index) const { return n + 8 * index + lane / 4; }
@@ -145,7 +146,7 @@ struct WaveTile {
         Sum part[4] = {};
 #pragma unroll
         for (int s = 0; s < kInstructions; ++s)
-          mma(kBlockScaled ? part : sums[i][j], a[s], b[j][s]);
+          mma<kOperands>(kBlockScaled ? part : sums[i][j], a[s], b[j][s]);
         if constexpr (kBlockScaled) {
 #pragma unroll
           for (int e = 0; e < 4; ++e) {
@@ -186,9 +187,14 @@ struct WaveTile {
       for (int i = 0; i < 2 * T::kW; ++i) {
         const int64_t column = w_row(i);
         if (column >= group.n) continue;
+        const Sum total = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+        if (kXType == Dtype::i8 && y_dtype == Dtype::i32) {  // One slice of a split K.
+          reinterpret_cast<Sum*>(group.y.row(row))[column] = total;
+          continue;
+        }
         const float w_scale = kBlockScaled ? 1 : value_in(group.w_scale.data, column, 1);
-        const float total = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
-        const float y = total * factor * x_scale * w_scale + value_in(group.bias, column, -0.0f);
+        const float y =
+            float(total) * factor * x_scale * w_scale + value_in(group.bias, column, -0.0f);
         write_bits(group.y.row(row), y_dtype, column, rounded_bits(y_dtype, y));
       }
     }
@@ -227,22 +233,24 @@ void portable_kernel(SplitGemm gemm, float factor, int64_t first_column, int32_t
 constexpr Dtype kFp8 = Dtype::e4m3fn, kBf16 = Dtype::bf16;
 
 template <class T, bool kBlockScaled>
-void launch_tiled(const Queue& queue, const SplitGemm& gemm, float factor, int64_t first_column,
-                  int64_t m, int64_t n) {
+void launch_tiled(const Queue& queue, const SplitGemm& gemm, float factor, int64_t max_blocks,
+                  int64_t first_column, int64_t m, int64_t n) {
   auto kernel = gemm.x_dtype == kFp8 ? portable_kernel<T, kFp8, kFp8, kBlockScaled>
                                      : portable_kernel<T, kBf16, kBf16, kBlockScaled>;
   if constexpr (!kBlockScaled) {
     if (gemm.x_dtype != gemm.w_dtype) kernel = portable_kernel<T, kBf16, kFp8, false>;
     if (gemm.x_dtype == Dtype::i8) kernel = portable_kernel<T, Dtype::i8, Dtype::i8, false>;
+    if (gemm.x_dtype == Dtype::f16) kernel = portable_kernel<T, Dtype::f16, Dtype::f16, false>;
   }
-  launch(queue, kernel, {ceil_div(m, T::kM) * ceil_div(n, T::kN), gemm.split.count}, T::kThreads,
-         gemm, factor, first_column, queue.clamp_flag());
+  Grid grid{ceil_div(m, T::kM) * ceil_div(n, T::kN), gemm.split.count};
+  if (max_blocks) {  // Every block then takes a share of each group, however uneven they are.
+    grid.x = std::min(grid.x, max_blocks), grid.y = std::min(grid.y, max_blocks / grid.x);
+  }
+  launch(queue, kernel, grid, T::kThreads, gemm, factor, first_column, queue.clamp_flag());
 }
 
-}  // namespace
-
-void launch_portable(const Queue& queue, const SplitGemm& gemm, float factor,
-                     int64_t first_column) {
+void launch_unsplit(const Queue& queue, const SplitGemm& gemm, float factor, int64_t max_blocks,
+                    int64_t first_column) {
   const Split& split = gemm.split;
   const int64_t m = ceil_div(gemm.whole.m, split.cut == Cut::rows ? split.count : 1);
   const int64_t n =
@@ -252,7 +260,53 @@ void launch_portable(const Queue& queue, const SplitGemm& gemm, float factor,
       gemm.blocks.depth
           ? (decodes ? launch_tiled<ForDecoding, true> : launch_tiled<ForBlockScales, true>)
           : (decodes ? launch_tiled<ForDecoding, false> : launch_tiled<ForPrefill, false>);
-  launcher(queue, gemm, factor, first_column, m, n);
+  launcher(queue, gemm, factor, max_blocks, first_column, m, n);
+}
+
+constexpr int kReduceThreads = 256;
+
+// Sums of int32 are the same in any order, so a split K changes no bit.
+GENAI_KERNEL(kReduceThreads, 1)
+void reduce_kernel(GemmGroup group, const uint32_t* partial_sums, int64_t slices, float factor,
+                   Dtype y_dtype) {
+  const int64_t count = group.m * group.n, stride = int64_t{gridDim.x} * kReduceThreads;
+  const float* const x_scales = reinterpret_cast<const float*>(group.x_scale.data);
+  for (int64_t i = int64_t{blockIdx.x} * kReduceThreads + threadIdx.x; i < count; i += stride) {
+    uint32_t total = 0;
+    for (int64_t slice = 0; slice < slices; ++slice) total += partial_sums[slice * count + i];
+    const int64_t row = i / group.n;
+    const float y = float(int32_t(total)) * factor * (x_scales ? x_scales[row] : 1);
+    write_bits(group.y.row(row), y_dtype, i % group.n, rounded_bits(y_dtype, y));
+  }
+}
+
+// The slices of K run as a batch, and a shorter last one by itself.
+void launch_split_k(const Queue& queue, const SplitGemm& gemm, float factor, int64_t depth) {
+  const GemmGroup& whole = gemm.whole;
+  const int64_t slices = ceil_div(whole.k, depth), count = whole.m * whole.n;
+  uint32_t* const partial_sums = queue.allocate_array<uint32_t>(slices * count);
+  SplitGemm sliced = gemm;
+  sliced.y_dtype = Dtype::i32;
+  sliced.whole.k = sliced.split.x_step = sliced.split.w_step = depth;
+  sliced.whole.y = {reinterpret_cast<uint8_t*>(partial_sums), whole.n * size_of(Dtype::i32)};
+  sliced.split.count = whole.k / depth, sliced.split.y_step = count * size_of(Dtype::i32);
+  launch_unsplit(queue, sliced, 1, 0, 0);
+  if (whole.k % depth) {
+    sliced.whole = sliced.group(sliced.split.count, {});
+    sliced.whole.k = whole.k % depth, sliced.split.count = 1;
+    launch_unsplit(queue, sliced, 1, 0, 0);
+  }
+  launch(queue, reduce_kernel, {ceil_div(count, kReduceThreads)}, kReduceThreads, whole,
+         partial_sums, slices, factor, gemm.y_dtype);
+}
+
+}  // namespace
+
+void launch_portable(const Queue& queue, const SplitGemm& gemm, float factor,
+                     Parallelism parallelism, int64_t first_column) {
+  const int64_t depth = round_up(ceil_div(gemm.whole.k, parallelism.split_k), kStep);
+  if (depth < gemm.whole.k) return launch_split_k(queue, gemm, factor, depth);
+  launch_unsplit(queue, gemm, factor, parallelism.max_units, first_column);
 }
 
 }  // namespace genai_ops::gpu

@@ -34,6 +34,9 @@ std::string reason_to_copy(const GemmProblem& problem, const SplitGemm& gemm, co
                            bool is_w) {
   const Dtype given = is_w ? gemm.w_dtype : gemm.x_dtype;
   const Dtype wanted = is_w ? form.w_dtype : form.x_dtype;
+  if (given == Dtype::f16 && wanted != given) {
+    return kArchitecture + std::string(" has no float16 kernel; bfloat16 needs no copy");
+  }
   if (wanted == Dtype::f32) {
     return std::string("the fast kernels take only ") + name_of(kOwnFp8) +
            " in blocks whose N and K are multiples of " + std::to_string(kGroupwiseSide);

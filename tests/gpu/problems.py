@@ -1,5 +1,7 @@
 """A problem for each row of the tile tables."""
 
+import math
+
 import torch
 
 import genai_ops
@@ -28,8 +30,18 @@ def check_instance(row, stored="guarded"):
             check_family(row.family, tile_m + 5, n, steps * tile_k - 16 * row.any_k, stored)
 
 
-def check_family(family, m, n, k, stored="guarded"):
-    own, bias = genai_ops.default_fp8(), torch.randn(n)
+def larger_than_the_device(row, units):
+    """M, N and K of over twice as many tiles as a device has units, so that blocks take turns."""
+    tile_m, tile_n, tile_k = row.tile
+    down = math.isqrt(2 * units) + 1
+    across = 2 * units // down + 1
+    edge = 0 if row.family == "preshuffled" else 24
+    return down * tile_m + 5, across * tile_n + edge, max(5 * tile_k, 512)
+
+
+def check_family(family, m, n, k, stored="guarded", check_op=check_op):
+    bias = torch.randn(n)
+    own = genai_ops.default_fp8(bias.device)
     x, w, x_scale, w_scale = rowwise_operands(m, n, k, own, own)
     # More tiles than the simulator has compute units, and some rows that no group uses.
     sizes = torch.tensor([m, 0, 1, m - 7])

@@ -132,17 +132,54 @@ done
 """
 
 
-def test_an_installed_rocm_is_used_and_a_changed_row_recompiles_one_instance(checkout, tmp_path):
-    tools, build, rocm = Path(sys.executable).parent, tmp_path / "build", tmp_path / "rocm"
-    clang, ck = rocm / "llvm/bin/clang++", small_tree(tmp_path / "mine")
-    for path, text in ((clang, CLANG), (rocm / "include/hip/hip_runtime.h", "")):
+def install_rocm(tmp_path, version):
+    """Gives its compiler, and a function that runs a command with that ROCm."""
+    tools, rocm = Path(sys.executable).parent, tmp_path / "rocm"
+    clang, header = rocm / "llvm/bin/clang++", rocm / "include/hip/hip_runtime.h"
+    for path, text in ((clang, CLANG), (header, ""), (rocm / ".info/version", version)):
         path.parent.mkdir(parents=True)
         path.write_text(text)
     clang.chmod(0o755)
     environment = os.environ | {"ROCM_PATH": str(rocm), "PATH": f"{tools}:{os.environ['PATH']}"}
+    return clang, lambda *command: subprocess.run(
+        command, env=environment, capture_output=True, text=True
+    )
 
-    def run(*command):
-        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+@pytest.mark.parametrize(
+    ("version", "built"),
+    [
+        ("6.2.4-139", []),
+        ("6.4.1", ["gfx942"]),
+        ("7.0.2", ["gfx942"]),
+        ("7.10.0", ["gfx942", "gfx950"]),
+    ],
+)
+def test_a_rocm_builds_only_what_it_is_new_enough_for(checkout, tmp_path, version, built):
+    (_, run), build = install_rocm(tmp_path, version), tmp_path / "build"
+    options = ["CUTLASS=OFF", "SIMULATOR=OFF", "CK=ON", f"CK_DIR={small_tree(tmp_path / 'mine')}"]
+    done = run(
+        "cmake",
+        "-S",
+        checkout,
+        "-B",
+        build,
+        "-GNinja",
+        *(f"-DGENAI_OPS_{each}" for each in options),
+    )
+    assert (done.returncode == 0, sorted(each.name for each in build.glob("units/*"))) == (
+        bool(built),
+        built,
+    )
+    assert ("gfx950 needs 7.2 or later" in " ".join(done.stderr.split())) == (len(built) < 2)
+    if built:
+        refused = json.loads((build / "build.json").read_text())["ck"]["refused"]
+        assert set(refused) == {"gfx942", "gfx950"} - set(built)
+
+
+def test_an_installed_rocm_is_used_and_a_changed_row_recompiles_one_instance(checkout, tmp_path):
+    build, rocm, ck = tmp_path / "build", tmp_path / "rocm", small_tree(tmp_path / "mine")
+    clang, run = install_rocm(tmp_path, "7.2.0")
 
     def compiled():
         clang.with_suffix(".log").write_text("")

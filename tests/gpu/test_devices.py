@@ -30,7 +30,6 @@ def rocm_torch(monkeypatch):
             "get_device_properties": lambda i: SimpleNamespace(
                 name="GPU", gcnArchName=architectures[i]
             ),
-            "is_current_stream_capturing": lambda: False,
             "current_stream": lambda device: SimpleNamespace(cuda_stream=70 + device.index),
         }.items():
             monkeypatch.setattr(torch.cuda, name, function)
@@ -46,6 +45,9 @@ class OnSecondGpu(AmdLibrary):
 
     def place(self, _):
         return super().place(torch.device("cuda", 1))
+
+    def can_wait(self, _):
+        return True
 
 
 def test_a_call_runs_on_its_tensors_device_and_current_stream(simulator, rocm_torch, monkeypatch):
@@ -73,6 +75,12 @@ def test_a_call_runs_on_its_tensors_device_and_current_stream(simulator, rocm_to
 def test_why_a_gpu_has_no_back_end(rocm_torch, tmp_path, architectures, reason):
     rocm_torch(*architectures)
     assert reason in AmdLibrary(tmp_path / "libck_ops_{}.so", "cuda").loaded
+
+
+def test_a_runtime_too_old_for_our_code_objects(rocm_torch, monkeypatch):
+    rocm_torch("gfx942")
+    monkeypatch.setattr(torch.version, "hip", "6.2.41134-65d174c3e")
+    assert "need 6.3 or later" in AmdLibrary(LIBRARIES["ck"].path, "cuda").loaded
 
 
 @pytest.mark.skipif(bool(torch.version.hip), reason="this is a ROCm torch")

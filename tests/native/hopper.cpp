@@ -5,9 +5,10 @@
 
 #include "cutlass_ops/device.h"
 
-// Device 0 is an H100, and device 1 an A100.
+// Device 0 is an H100, device 1 an A100, and device 2 a B200.
 genai_ops::cutlass_ops::Device genai_ops::cutlass_ops::device_numbered(int32_t number) {
-  return number == 0 ? Device{9, 0, 132} : Device{8, 0, 108};
+  constexpr Device kDevices[] = {{9, 0, 132}, {8, 0, 108}, {10, 0, 148}};
+  return kDevices[number];
 }
 
 CUresult cuDriverGetVersion(int* version) {

@@ -7,7 +7,7 @@
 
 #include "cutlass_ops/families/arguments.h"
 
-extern "C" bool sim_record_launch(const char* unit, void* stream);
+extern "C" bool sim_record_launch(const char* unit, void* stream, int64_t blocks);
 
 namespace genai_ops::cutlass_ops {
 
@@ -106,7 +106,7 @@ void launch(const char* name, const Work& work) {
     throw std::logic_error("the grid is not made of whole clusters");
   }
   static_assert(Kernel::SharedStorageSize <= 227 << 10, "Hopper has no more shared memory");
-  if (!sim_record_launch(name, work.stream)) return;
+  if (!sim_record_launch(name, work.stream, int64_t{grid.x} * grid.y * grid.z)) return;
   if constexpr (C::kGrouped) {
     for (int group = 0; group < arguments.problem_shape.groups(); ++group) {
       auto sizes = arguments.problem_shape.get_problem_shape(group);

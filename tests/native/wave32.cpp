@@ -7,7 +7,7 @@ namespace {
 
 void gemm(const Queue& queue, const GemmProblem& problem) {
   std::vector<SplitGemm> parts = parts_of(queue, problem);
-  if (!parts.empty()) portable_gemm(queue, problem, parts);
+  if (!parts.empty()) portable_gemm(queue, problem, parts, problem.parallelism);
 }
 
 }  // namespace

@@ -10,7 +10,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from genai_ops._files import BadFileError, write_atomically
+from genai_ops._atomic import write_atomically
+from genai_ops._files import BadFileError
 from genai_ops.cli.output import complain
 from genai_ops.tuning import cache
 from tools import sources
@@ -144,6 +145,6 @@ def run(args: argparse.Namespace, root: Path) -> int:
     except Timeout as error:
         complain(f"another bump is using {Path(error.lock_file).parent}")
     except KeyboardInterrupt:
-        complain("interrupted; the same command resumes")
+        complain("the same command resumes this bump")
         raise
     return 2

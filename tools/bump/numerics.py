@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor
 
-from genai_ops._files import write_atomically
+from genai_ops._atomic import write_atomically
 from tools import junit
 from tools.bump.library import architectures_of
 from tools.bump.side import Side

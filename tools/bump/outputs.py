@@ -5,6 +5,7 @@ Usage: outputs LIBRARY BACK_END FILE ARCHITECTURE/NAME...
 The contract suite's small integers sum exactly in any order. These do not.
 """
 
+import io
 import sys
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 import genai_ops
+from genai_ops._atomic import write_atomically
 from genai_ops._backends import LIBRARIES, use_kernel
 from genai_ops._libraries import GPU_FOLDER, SimulatedLibrary
 from tools.bump import library
@@ -65,8 +67,8 @@ def main() -> None:
         with genai_ops.use_backend(backend), use_kernel(row.name):
             m, n, k = row.tile
             results[instance] = result_of(row.family, m + 21, 2 * n, max(5 * k // 128, 4) * 128)
-    torch.save(results, draft := Path(file).with_suffix(".draft"))
-    draft.replace(file)
+    torch.save(results, saved := io.BytesIO())
+    write_atomically(Path(file), saved.getvalue())
 
 
 if __name__ == "__main__":

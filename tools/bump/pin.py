@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tomlkit
 
-from genai_ops._files import write_atomically
+from genai_ops._atomic import write_atomically
 from tools import sources
 from tools.bump.candidate import Candidate
 from tools.bump.library import Library, Refusal
