@@ -14,7 +14,7 @@ from torch import nn
 import genai_ops
 from genai_ops import tbe
 from genai_ops.nn import Fp8Experts, Fp8Linear
-from genai_ops.tbe import SparseType
+from genai_ops.tbe import SparseType, slices
 from models import logits, tiny
 from samples import OPS, PUBLIC_OPS, sample, tensors_in
 from sparse import random_module
@@ -144,15 +144,24 @@ def resized(module):
             buffer.untyped_storage().resize_(0)
 
 
-@pytest.mark.parametrize("move", [nn.Module.share_memory, resized, nn.Module.state_dict])
-@pytest.mark.parametrize("is_shared", [False, True])
-def test_a_tables_state_outlives_its_memory(move, is_shared, tmp_path):
+@pytest.mark.parametrize(
+    ("move", "case"),
+    [
+        *((nn.Module.share_memory, case) for case in ("usual", "shared", "older torch")),
+        (resized, "usual"),
+        (lambda module: module.weights.share_memory_(), "usual"),
+    ],
+)
+def test_a_tables_state_outlives_its_memory(move, case, tmp_path, monkeypatch):
+    monkeypatch.setattr(slices, "_CAN_SWAP", case != "older torch")
     # The allocator unmaps so large a block when it is freed, so a dangling view would crash.
     module = random_module((6, 8, SparseType.INT8), (1 << 19, 124, SparseType.INT8))
+    if case == "shared":
+        module.share_memory()
     safetensors.torch.save_model(module, tmp_path / "state")
-    state = (module.share_memory() if is_shared else module).state_dict()
-    if not (is_shared and move is resized):  # Torch itself cannot resize shared memory.
-        move(module)
+    state = module.state_dict()
+    move(module)
+    assert module.weights.is_shared() == (move is not resized)
     del module
     saved = safetensors.torch.load_file(tmp_path / "state")
     assert all(torch.equal(state[key], saved[key]) for key in saved)

@@ -17,6 +17,7 @@ from genai_ops.tbe import options, state
 from genai_ops.tbe.enums import BoundsCheckMode, EmbeddingLocation, PoolingMode, SparseType, member
 from genai_ops.tbe.layout import Layout, Table, integer
 from genai_ops.tbe.quantize import checked_fp8, table_rows
+from genai_ops.tbe.slices import prepare_to_move
 
 Split = tuple[Tensor, Tensor | None]
 
@@ -354,6 +355,9 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
             for to, source in zip(layout.rows(anew), self._rows(), strict=True):
                 state.copy_rows(to, source)
             self.weights = empty  # The device may have no room for both layouts.
+        with writing_to(self):
+            for buffer in self.buffers(recurse=False):
+                prepare_to_move(buffer)
         nn.Module._apply(self, fn, recurse)
         self.weights, self._layout = self.weights if anew is None else anew, layout
         if self._waiting_remappings and device.type != "meta":

@@ -1,6 +1,5 @@
 """A module's state dict, whose keys docs/tbe.md describes."""
 
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from genai_ops._tensors import require_dense, safe_to_copy
 from genai_ops.tbe.enums import SparseType
 from genai_ops.tbe.layout import Table
 from genai_ops.tbe.options import check_remapping
+from genai_ops.tbe.slices import sliced
 
 VERSION = 1
 _HOW_TO_MOVE = "ours.assign_embedding_weights(theirs.split_embedding_weights())"
@@ -37,33 +37,14 @@ def fill(buffer: Tensor, pairs: list[tuple[Tensor, Tensor]]) -> None:
         copy_rows(to, source)
 
 
-def _fixed_memory(storage: Any) -> Any:
-    """A storage with the same memory that no caller can reach, so that nothing moves or frees it.
-
-    A slice of a storage keeps only its address, and `share_memory_` or `resize_` would leave that
-    dangling. So the memory goes to a new owner, and `storage` itself becomes a slice of that.
-    """
-    owner: Any = storage._owner() if hasattr(storage, "_owner") else None
-    if owner is None or owner.data_ptr() != storage.data_ptr():
-        owner = torch.UntypedStorage(0, device="cpu")
-        owner._swap_data_ptr_(storage)
-        storage._swap_data_ptr_(owner[:])
-        storage._owner = weakref.ref(owner)
-    return owner
-
-
 def _standing_alone(view: Tensor) -> Tensor:
-    """The same memory, unless it has gaps. Safetensors wants it as a storage of its own."""
+    """The same memory, unless it has gaps."""
     if view.is_meta or view.numel() == 0:
         return view.new_empty(view.shape)
     if not view.is_contiguous():  # A GPU may have no room for a second copy.
         copy_rows(copy := view.new_empty(view.shape, device="cpu"), view)
         return copy
-    storage, first = view.untyped_storage(), view.storage_offset() * view.itemsize
-    if storage.is_shared() or not hasattr(storage, "_swap_data_ptr_"):
-        return view  # Other processes and a GPU's allocator know the storage as it is.
-    part = _fixed_memory(storage)[first : first + view.nbytes]
-    return view.new_empty(0).set_(part).view(view.shape)
+    return sliced(view)
 
 
 def of(
