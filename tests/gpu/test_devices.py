@@ -146,10 +146,10 @@ def test_info_without_hip_python(capsys, monkeypatch):
 def test_running_out_of_workspace_is_torchs_error(simulator, monkeypatch):
     real, operands = torch.Tensor.new_empty, rowwise_operands(3, 5, 7)
 
-    def new_empty(tensor, size, dtype):
+    def new_empty(tensor, *sizes, dtype):
         if dtype == torch.int8:
             raise torch.OutOfMemoryError("no room")
-        return real(tensor, size, dtype=dtype)
+        return real(tensor, *sizes, dtype=dtype)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
     with pytest.raises(torch.OutOfMemoryError, match="no room"):

@@ -77,9 +77,12 @@ def int8_gemm(m, split_k):
 
 def test_split_k_runs_slices_side_by_side(nvidia, monkeypatch):
     backend, real, sizes = nvidia(H100), torch.Tensor.new_empty, []
-    monkeypatch.setattr(
-        torch.Tensor, "new_empty", lambda *a, **k: sizes.append(a[1]) or real(*a, **k)
-    )
+
+    def new_empty(*args, **kwargs):
+        sizes.append((tensor := real(*args, **kwargs)).shape)
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
     assert not warnings_of(backend, int8_gemm(3, 4))
     assert sizes == [(3, 64), (4 * 3 * 64 * 4,)]  # The result, and four slices of int32 sums.
 
