@@ -38,7 +38,7 @@ NEEDED = $(if $(filter ON,$(CK)),--need sim-wave32 $(if $(filter ON,$(CUTLASS)),
 	$(patsubst %,--need ck-sim-%,$(subst $(comma), ,$(AMD_ARCHITECTURES))))
 EMULATE = -DGENAI_OPS_SIMDE="$(SITE)/cmeel.prefix/include"
 
-.PHONY: FORCE setup toolchains demo test test-slow test-amd gpu-check kernels \
+.PHONY: FORCE setup toolchains demo test test-slow test-all test-amd gpu-check kernels \
 	test-sanitize test-cross lint lint-workflows format clean
 
 setup: .venv/.installed
@@ -54,7 +54,12 @@ test: setup build/emulated/cpu_ops/libcpu_ops.so
 	"$(BIN)/pytest" -q $(WORKERS) $(NEEDED)
 
 test-slow: setup build/emulated/cpu_ops/libcpu_ops.so
-	"$(BIN)/pytest" -q -m slow $(NEEDED)
+	"$(BIN)/pytest" -q -m 'slow and not exhaustive' $(NEEDED)
+	@echo "Left to make test-all:"
+	@"$(BIN)/pytest" -q -m exhaustive --collect-only | grep ::
+
+test-all: test test-sanitize test-cross test-slow
+	"$(BIN)/pytest" -q -m exhaustive $(NEEDED)
 
 # On a machine with an AMD GPU. TORCH_INDEX has a torch for ROCm, if .venv does not.
 test-amd: .venv/.requirements

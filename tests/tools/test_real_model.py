@@ -77,6 +77,7 @@ def test_each_layer_matches_the_reference_on_real_activations(smol):
     assert max(shares) < 2**-8
 
 
+@pytest.mark.exhaustive
 def test_perplexity(smol, capsys):
     # Each last-bit difference grows as later layers quantize it, until a token's loss differs by
     # about 0.17 at random. It takes 20,000 tokens to bring that noise down to 0.12%.
