@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from genai_ops.bench import shapes
+from genai_ops.bench.shapes import hipblaslt
 from genai_ops.cli import main
 
 EXPECTED = ["48x3072x1024", "1x7168x16384"]
@@ -335,3 +336,9 @@ def test_list_shapes_prints_each_once_and_reads_back(saved, capsys):
     out = capsys.readouterr().out
     assert out.split()[:2] + out.split()[8:] == ["1x6144x4096", "7x6144x4096", "2x3x4"]
     assert listed(saved(out)) == out.split()
+
+
+def test_yaml_is_read_without_a_file():
+    text = "- {M: 3072, N: 48, K: 1024}\n"
+    assert (hipblaslt.is_yaml(text), hipblaslt.is_yaml("48x3072x1024")) == (True, False)
+    assert [str(entry.shape) for entry in hipblaslt.from_yaml(text)] == EXPECTED[:1]

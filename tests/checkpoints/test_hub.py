@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from checkpoints.formats import edit_json
 from checkpoints.hub import NAME, serving
 from genai_ops import load_model, quantize_model
-from genai_ops.checkpoints.files import INDEX
+from genai_ops.checkpoints.files import INDEX, folder_of
 from genai_ops.checkpoints.hub import UnreachableError
 from genai_ops.cli import main
 from models import logits, tiny
@@ -120,3 +120,15 @@ def test_the_demo_on_a_hub_that_lists_nothing(hub, tmp_path):
     assert ("\nBF16: w" in done.stdout, "\nFP8: w" in done.stdout) == (True, True)
     assert [row[0] for row in table_rows(done.stdout)][::2] == ["tokens per second", "perplexity"]
     assert main(["demo", "--model", "someone/else"]) == 2
+
+
+def test_a_folder_has_the_model_and_its_companions(hub):
+    publish(hub)
+    for name in ("merges.txt", "README.md"):
+        (hub.folder / name).write_text(name)
+    assert {path.name for path in folder_of(NAME).iterdir()} == {
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+        "merges.txt",
+    }

@@ -178,3 +178,11 @@ def test_the_command(tmp_path, capsys):
         assert main(["quantize", *map(str, arguments)]) == 2
         assert message in capsys.readouterr().err
     assert not (tmp_path / "new").exists()
+
+
+def test_files_are_saved_with_the_model(tmp_path):
+    model = quantize_model(tiny())
+    (tmp_path / "vocab.txt").write_text("a\n")
+    save.save_with_files(model, tmp_path / "out", [tmp_path / "vocab.txt"])
+    assert (tmp_path / "out/vocab.txt").read_text() == "a\n"
+    assert torch.equal(logits(load_model(tmp_path / "out")), logits(model))

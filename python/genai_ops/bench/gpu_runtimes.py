@@ -57,6 +57,9 @@ class TorchRuntime:
         return start.elapsed_time(end) / 1000
 
 
+HipRuntime = TorchRuntime  # A released name.
+
+
 class CupyRuntime(TorchRuntime):
     name = "CuPy"
 

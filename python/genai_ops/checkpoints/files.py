@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +14,20 @@ from torch import Tensor
 from genai_ops._files import BadFileError, read_limited
 
 CONFIG, WHOLE, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+COMPANIONS = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.jinja", "special_tokens_map.json",
+              "added_tokens.json", "chat_template.json", "*processor_config.json")  # fmt: skip
+"""The files of a model's tokenizer and processor."""
 _LARGEST_JSON_MIB = 64
 _MOST_OPEN_SHARDS = 4
+
+
+def folder_of(path_or_name: str | os.PathLike[str]) -> Path:
+    """The folder of a model and its companions, which are downloaded if need be."""
+    from genai_ops.checkpoints import hub  # It imports this module.
+
+    return hub.folder_of(
+        path_or_name, lambda name: any(map(PurePosixPath(name).match, ("*.json", *COMPANIONS)))
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -3,7 +3,8 @@
 import copy
 import json
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,13 @@ def save_model(
 
     It replaces a model that is there, and keeps the other files.
     """
+    save_with_files(model, Path(path), [], max_shard_bytes)
+
+
+def save_with_files(
+    model: Any, folder: Path, files: Iterable[Path], max_shard_bytes: int = DEFAULT_SHARD_BYTES
+) -> None:
+    """As `save_model`, with copies of `files` that appear in the same step."""
     if not isinstance(model, nn.Module) or not hasattr(model, "all_tied_weights_keys"):
         raise TypeError(
             f"save_model: model is a {type(model).__name__}, but must be a transformers model"
@@ -38,11 +46,13 @@ def save_model(
         raise ValueError("save_model: model has no FP8 layer; call quantize_model first")
     contents = _Contents(model)
     specs = {name: Spec.of(tensor.dtype, tensor.shape) for name, tensor in contents.tensors()}
-    with drafted(Path(path)) as draft:
+    with drafted(folder) as draft:
         write_shards(draft, specs, _Contents(model).tensors(), max_shard_bytes)
         contents.config().save_pretrained(draft)
         if contents.model.can_generate():
             contents.model.generation_config.to_json_file(draft / "generation_config.json")
+        for file in files:
+            shutil.copyfile(file, draft / file.name)
 
 
 def _scheme_of(weight: Fp8Weight) -> dict[str, Any]:

@@ -1,7 +1,8 @@
-"""hipblaslt-bench's command lines and logs. Its matrices are column-major, so its m is our N."""
+"""hipblaslt-bench's commands, logs and YAML. Its matrices are column-major, so its m is our N."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from genai_ops.bench.case import Shape
 from genai_ops.bench.shapes.entries import Entry, ShapeError, size
@@ -42,6 +43,21 @@ def from_commands(lines: list[str], needs_sizes: bool = True) -> Iterator[Entry]
                 raise at_line(number, error) from None
             yield Entry("", Shape(m, n, k), groups)
         command = ""
+
+
+def is_yaml(text: str) -> bool:
+    if re.search(r"(?m)^(Tests|Layers|include):", text):
+        return True
+    return all(re.search(rf"(?i)(?<!\w)[\"']?{name}[\"']?\s*:", text) for name in "mnk")
+
+
+def from_yaml(
+    text: str, path: Path = Path("text"), read: Callable[[Path], str] = lambda _: ""
+) -> Iterator[Entry]:
+    """`read` gives the text of an included file. Without it, includes are passed over."""
+    from genai_ops.bench.shapes import yaml_files  # Only these files need PyYAML.
+
+    return yaml_files.from_yaml(text, path, read)
 
 
 def from_log(lines: list[str], header: tuple[int, str]) -> Iterator[Entry]:

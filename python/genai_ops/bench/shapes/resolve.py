@@ -30,19 +30,14 @@ class _Files:
         return data.decode(json.detect_encoding(data), errors="replace")
 
 
-def _is_yaml(text: str) -> bool:
-    if re.search(r"(?m)^(Tests|Layers|include):", text):
-        return True
-    return all(re.search(rf"(?i)(?<!\w)[\"']?{name}[\"']?\s*:", text) for name in "mnk")
-
-
 def _entries_in(path: Path, files: _Files, tokens: Sequence[int]) -> Iterable[Entry]:
     lines = io.StringIO(files.read(path), newline=None).readlines()
     # Text pasted from a page may bring a code fence, and files that were joined have a BOM each.
     rows = ["\n" if line.lstrip().startswith("```") else line.lstrip("\ufeff") for line in lines]
     lines = ["\n" if line.lstrip().startswith("//") else line for line in rows]  # As in JSONC.
     text = "".join(lines)
-    if re.match(r'\s*\{\s*["}]', text) and ('"model_type"' in text or not _is_yaml(text)):
+    is_yaml = hipblaslt.is_yaml(text)
+    if re.match(r'\s*\{\s*["}]', text) and ('"model_type"' in text or not is_yaml):
         try:
             return models.from_config(json.loads(text), tokens)
         except json.JSONDecodeError as error:
@@ -54,13 +49,9 @@ def _entries_in(path: Path, files: _Files, tokens: Sequence[int]) -> Iterable[En
         return hipblaslt.from_commands(lines)
     if tables.is_tunable_op(text):
         return tables.from_tunable_op(lines)
-    if header and not (lines[header[0]].lstrip().startswith("#") and _is_yaml(text)):
+    if header and not (lines[header[0]].lstrip().startswith("#") and is_yaml):
         return tables.from_table(rows, *header)
-    if not _is_yaml(text):
-        return tables.from_list(lines)
-    from genai_ops.bench.shapes.yaml_files import from_yaml  # Only these files need PyYAML.
-
-    return from_yaml(text, path, files.read)
+    return hipblaslt.from_yaml(text, path, files.read) if is_yaml else tables.from_list(lines)
 
 
 def _from_file(path: Path, files: _Files, tokens: Sequence[int]) -> list[Entry]:
