@@ -36,8 +36,7 @@ def _entries_in(path: Path, files: _Files, tokens: Sequence[int]) -> Iterable[En
     rows = ["\n" if line.lstrip().startswith("```") else line.lstrip("\ufeff") for line in lines]
     lines = ["\n" if line.lstrip().startswith("//") else line for line in rows]  # As in JSONC.
     text = "".join(lines)
-    is_yaml = hipblaslt.is_yaml(text)
-    if re.match(r'\s*\{\s*["}]', text) and ('"model_type"' in text or not is_yaml):
+    if re.match(r'\s*\{\s*["}]', text) and ('"model_type"' in text or not hipblaslt.is_yaml(text)):
         try:
             return models.from_config(json.loads(text), tokens)
         except json.JSONDecodeError as error:
@@ -49,9 +48,11 @@ def _entries_in(path: Path, files: _Files, tokens: Sequence[int]) -> Iterable[En
         return hipblaslt.from_commands(lines)
     if tables.is_tunable_op(text):
         return tables.from_tunable_op(lines)
-    if header and not (lines[header[0]].lstrip().startswith("#") and is_yaml):
+    if header and not (lines[header[0]].lstrip().startswith("#") and hipblaslt.is_yaml(text)):
         return tables.from_table(rows, *header)
-    return hipblaslt.from_yaml(text, path, files.read) if is_yaml else tables.from_list(lines)
+    if hipblaslt.is_yaml(text):
+        return hipblaslt.from_yaml(text, path, files.read)
+    return tables.from_list(lines)
 
 
 def _from_file(path: Path, files: _Files, tokens: Sequence[int]) -> list[Entry]:
