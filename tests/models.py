@@ -53,6 +53,10 @@ def distance(actual, expected):
     return float((actual.float() - expected.float()).norm() / expected.float().norm())
 
 
+def cosine(actual, expected):
+    return float(torch.cosine_similarity(actual.double().flatten(), expected.double().flatten(), 0))
+
+
 def through_fp8(x, scale):
     return (x.float() / scale).clamp(-448, 448).to(E4M3).float() * scale
 

@@ -115,6 +115,8 @@ def _layer_ops():
     halved = {"halved": layer._layout == "rows-fnuz"}
     rule = {"multiplies": False, "amax_floor": 2**-9, "scale_ub": torch.ones(1)}
     blocks = {"x": torch.randn(3, 8), "dtype": None, "block_rows": 1, "block_depth": 0}
+    experts = {"weight": layer.weight.expand(2, -1, -1), "weight_scale": torch.rand(2, 5, 1)}
+    experts |= {"sizes": torch.tensor([1, 2]), "block": [1, 0]}
     return {
         "_quantized_linear": linear | layout,
         "_quantized_gemm": gemm | layout,
@@ -123,6 +125,13 @@ def _layer_ops():
         "_pack_weight": {"weight": layer.weight} | layout,
         "_unpack_weight": weight | layout | {"n": 5, "k": 70},
         "_quantize": blocks | rule,
+        "_with_linear_gradient": {"result": torch.randn(3, 5), "input": torch.randn(3, 70)}
+        | {name: gemm[name] for name in ("weight", "weight_scale", "bias")}
+        | {"out_features": 5, "in_features": 70, "block_n": 2, "block_k": 64}
+        | layout,
+        "_with_grouped_gradient": {"result": torch.randn(3, 5), "input": torch.randn(3, 70)}
+        | experts,
+        "_grouped_input_gradient": {"gradient": torch.randn(3, 5)} | experts,
     }
 
 

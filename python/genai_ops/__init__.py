@@ -9,6 +9,7 @@ from genai_ops.checkpoints import load_model, save_model
 from genai_ops.checkpoints.models import quantize_model
 from genai_ops.compat.renames import keep_old_names as _keep_old_names
 from genai_ops.explaining import explain
+from genai_ops.nn.selection import skipped_layers
 from genai_ops.ops import *
 from genai_ops.runtime.backends import (
     backends,
@@ -32,6 +33,7 @@ __all__ = [
     "quantize_model",
     "reference",
     "save_model",
+    "skipped_layers",
     "tbe",
     "use_backend",
     "use_fp8",

@@ -1,8 +1,11 @@
 """Every op passes torch's own checks, and a model built from them compiles and exports."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import genai_ops
 from genai_ops._schemas import SCHEMAS
@@ -18,6 +21,12 @@ OTHER_OPTIONS = {
     "quantize_fp8_block": {"k_major": False},
     "quantize_fp8_group": {"k_major": False},
 } | {op: {name: None} for op, name in WITHOUT_OUTPUT.items()}
+WITH_GRADIENTS = {
+    "_quantized_linear": ("input", "bias"),
+    "_packed_linear": ("input", "bias"),
+    "_with_linear_gradient": ("result", "input", "bias"),
+    "_with_grouped_gradient": ("result", "input"),
+}
 every_call = pytest.mark.parametrize(
     ("op", "options"),
     [*((op, {}) for op in SCHEMAS), *OTHER_OPTIONS.items()],
@@ -47,25 +56,37 @@ def written_by(op):
 @every_call
 @pytest.mark.parametrize("namespace", [genai_ops, torch.ops.genai_ops], ids=["function", "op"])
 def test_an_input_that_requires_a_gradient(namespace, op, options):
-    """No op has a gradient. The values are the same, and a backward pass warns that it stops."""
+    """The values are the same, and a backward pass raises unless the op has that gradient."""
     function = getattr(torch.ops.genai_ops if op.startswith("_") else namespace, op)
     arguments = sample(op) | options
     inputs = tensors_in([value for name, value in arguments.items() if name not in written_by(op)])
     given = tensors_in([arguments.get(name) for name in written_by(op)])
     expected = [result.clone() for result in tensors_in(function(**arguments))]
+    supported = [arguments[name] for name in WITH_GRADIENTS.get(op, ())]
     for tensor in filter(torch.is_floating_point, inputs):
         tensor.requires_grad_()
-        results = tensors_in(function(**arguments))
+        with pytest.warns(match="has no gradient") if op.endswith("_out") else nullcontext():
+            results = tensors_in(function(**arguments))
         assert_same([result.detach() for result in results], expected)
-        for result in results:
-            # An output that the caller gave does not join the graph.
-            is_new = not any(result is output for output in given)
-            assert result.requires_grad == (is_new and result.is_floating_point())
-            if result.requires_grad:
-                with pytest.warns(UserWarning, match="autograd kernel was not registered"):
-                    result.backward(torch.ones_like(result), retain_graph=True)
-        assert tensor.grad is None
+        assert not any(output.requires_grad for output in given)
+        has_one = any(tensor is each for each in supported)
+        for result in filter(torch.is_floating_point, results):
+            refusal = pytest.raises(NotImplementedError, match="has no gradient with respect to")
+            with nullcontext() if has_one else refusal:
+                result.backward(torch.ones_like(result), retain_graph=True)
+        assert (tensor.grad is not None) == has_one
         tensor.requires_grad_(False)
+
+
+@every_call
+def test_a_forward_mode_derivative_is_refused(op, options):
+    arguments = sample(op) | options
+    for name, value in arguments.items():
+        if torch.is_tensor(value) and value.dtype in (BF16, torch.float32):
+            with forward_ad.dual_level():
+                dual = forward_ad.make_dual(value, torch.ones_like(value))
+                with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+                    getattr(torch.ops.genai_ops, op)(**arguments | {name: dual})
 
 
 @every_call

@@ -88,12 +88,6 @@ def test_the_profiler_sees_every_op(op):
     assert f"genai_ops::{op}" in {event.name for event in profile.events()}
 
 
-def test_a_missing_gradient_is_not_silent():
-    y = Fp8Linear(8, 8)(torch.ones(8, requires_grad=True))
-    with pytest.warns(UserWarning, match="autograd kernel was not registered"):
-        y.sum().backward()
-
-
 def test_results_ignore_the_default_device():
     x = torch.ones(2, 8)
     with torch.device("meta"):

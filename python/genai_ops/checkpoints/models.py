@@ -1,4 +1,4 @@
-"""Quantizes a model in place, and makes its `save_pretrained` write a quantized checkpoint."""
+"""Quantizes a model in place, and keeps transformers' methods true for it."""
 
 import re
 import weakref
@@ -8,37 +8,50 @@ from typing import Any, TypeVar
 from torch import nn
 
 from genai_ops.checkpoints.save import save_model
-from genai_ops.nn.convert import is_quantized, replace_layers
+from genai_ops.nn.calibration import Batches
+from genai_ops.nn.convert import is_quantized, quantized_elements, replace_layers
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def quantize_model(
-    model: Model, recipe: str = "rowwise", skip: Iterable[str] = ("lm_head",)
+    model: Model,
+    recipe: str = "rowwise",
+    skip: Iterable[str] = ("lm_head",),
+    *,
+    calibration: Batches | None = None,
 ) -> Model:
-    """Replace the model's `nn.Linear` layers with `QuantizedLinear`, in place. Returns the model.
+    """Replace the model's linear layers with `QuantizedLinear`, in place. Returns the model.
 
     An FP8 recipe gives `Fp8Linear`, and turns a transformers model's fused experts into
-    `Fp8Experts`. Any other leaves those experts as they are.
+    `Fp8Experts`. Every layer is checked before any is replaced. `skipped_layers` says which stay
+    float, and why.
 
-    A `skip` entry matches whole parts of a layer's dotted name, and may hold `*` and `?`:
-    "lm_head", "layers.0" and "*_proj" all work. Subclasses of `nn.Linear` are left alone, since
-    they may compute something else. Every layer is checked before any is replaced.
+    Args:
+        skip: Each entry matches whole parts of a layer's dotted name, and may hold `*` and `?`, as
+            "layers.0" and "*_proj" do. "lm_head" stands for every output head.
+        calibration: Input tensors, or dicts of `forward`'s arguments. The float model runs on
+            them, and each linear layer gets a fixed input scale that fits what it saw.
     """
-    replace_layers(model, recipe, skip)
+    replace_layers(model, recipe, skip, calibration)
     guard_weight_readers(model)
     return model
 
 
+def _num_parameters(model: Any, only_trainable: bool = False, *rest: Any, **options: Any) -> int:
+    floats = type(model).num_parameters(model, only_trainable, *rest, **options)
+    return floats + (0 if only_trainable else quantized_elements(model))
+
+
 def _save_pretrained(
-    model: nn.Module,
-    save_directory: Any,
-    is_main_process: bool = True,
-    *,
-    max_shard_size: int | str = "2GiB",
-    **options: Any,
+    model: Any, save_directory: Any, is_main_process: bool = True, **options: Any
 ) -> None:
     """Transformers' own would write no word of the scales, and later read the codes as weights."""
+    if getattr(model, "_hf_peft_config_loaded", False):  # It then writes only the adapter.
+        return type(model).save_pretrained(
+            model, save_directory, is_main_process=is_main_process, **options
+        )
+    max_shard_size = options.pop("max_shard_size", "2GiB")
     usual = {"safe_serialization": True, "state_dict": None, "push_to_hub": False, "variant": None}
     if unknown := [name for name, value in options.items() if usual.get(name, ...) is not value]:
         raise TypeError(f"save_pretrained: a quantized model takes no {unknown[0]}; see save_model")
@@ -50,7 +63,7 @@ def _save_pretrained(
         save_model(model, save_directory, max_shard_bytes=int(float(size[1]) * unit))
 
 
-class _SavePretrained:
+class _Method:
     """A method for one model, which does not keep it alive.
 
     A bound method would make a cycle, and the weights would outlive `del model`. A weak reference
@@ -58,22 +71,35 @@ class _SavePretrained:
     the model's attributes, and leaves those when the model goes.
     """
 
+    name: str
+
     def __init__(self, model: nn.Module) -> None:
-        attributes = vars(model)
+        attributes, name = vars(model), self.name
         self._twin = object.__new__(type(model))
         object.__setattr__(self._twin, "__dict__", attributes)
-        self._original = weakref.ref(model, lambda _: attributes.pop("save_pretrained", None))
+        self._original = weakref.ref(model, lambda _: attributes.pop(name, None))
 
     @property
     def _model(self) -> nn.Module:
         original = self._original()
         return self._twin if original is None else original
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._model,)
+
+
+class _SavePretrained(_Method):
+    name = "save_pretrained"
+
     def __call__(self, *arguments: Any, **options: Any) -> None:
         _save_pretrained(self._model, *arguments, **options)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._model,)
+
+class _NumParameters(_Method):
+    name = "num_parameters"
+
+    def __call__(self, *arguments: Any, **options: Any) -> int:
+        return _num_parameters(self._model, *arguments, **options)
 
 
 def _refuse_to_save(*_: Any, **__: Any) -> None:
@@ -91,5 +117,10 @@ def guard_weight_readers(model: nn.Module) -> None:
             module.use_nested_tensor = False
         if isinstance(module, nn.TransformerEncoderLayer):
             module.activation_relu_or_gelu = 0
-        if hasattr(module, "save_pretrained"):
+        if hasattr(type(module), "num_parameters"):
+            vars(module)["num_parameters"] = _NumParameters(module)
+        # PEFT's and sentence-transformers' wrappers save through the model that they hold.
+        is_a_wrapper = any(hasattr(each, "all_tied_weights_keys") for each in module.modules())
+        is_a_model = "all_tied_weights_keys" in vars(module)
+        if hasattr(type(module), "save_pretrained") and (is_a_model or not is_a_wrapper):
             vars(module)["save_pretrained"] = _SavePretrained(module)

@@ -107,8 +107,4 @@ class StoredWeight:
 
 
 def widened(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
-    (n, k), scale = weight.codes.shape, weight.scale
-    rows, depth = weight.format.block
-    if weight.format.is_blocked:
-        scale = scale.repeat_interleave(rows, 0)[:n].repeat_interleave(depth, 1)[:, :k]
-    return (weight.codes.float() * scale).to(dtype)
+    return weight.dequantize(dtype)

@@ -1,120 +1,141 @@
 """Swaps a model's linear layers for quantized ones."""
 
-import warnings
+import logging
+import sys
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
-from typing import cast
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from genai_ops.nn.experts import Fp8Experts, is_fused_experts
+from genai_ops.nn.calibration import Batches, check_calibration, input_scales
+from genai_ops.nn.experts import Fp8Experts, Projection, is_fused_experts
+from genai_ops.nn.floats import is_conv1d, is_linear, matrix_of
 from genai_ops.nn.linear import QuantizedLinear, check_weight, linear_type
+from genai_ops.nn.selection import Selection, record
 from genai_ops.runtime.loading import require_own_memory
-from genai_ops.weights.recipes import FORMATS, check_recipe
+from genai_ops.weights.recipes import check_recipe, quantize_weight
+
+_logger = logging.getLogger("genai_ops")
+_logger.setLevel(_logger.level or logging.INFO)
 
 
-def replace_layers(model: nn.Module, recipe: str, skip: Iterable[str]) -> None:
-    check_recipe("quantize_model", recipe)
+def replace_layers(
+    model: nn.Module, recipe: str, skip: Iterable[str], calibration: Batches | None = None
+) -> None:
+    caller = "quantize_model"
+    check_recipe(caller, recipe)
     if not isinstance(model, nn.Module):
-        raise TypeError(f"quantize_model: model must be a Module, not {type(model).__name__}")
-    if isinstance(model, nn.Linear):
+        raise TypeError(f"{caller}: model must be a Module, not {type(model).__name__}")
+    if is_linear(model):
         raise TypeError(
-            "quantize_model: model is itself a Linear, which cannot be replaced in place; "
+            f"{caller}: model is itself a Linear, which cannot be replaced in place; "
             f"use {linear_type(recipe).__name__}.from_float"
         )
-    layers = names_to_convert(model, skip, recipe)
-    for name, *_ in layers:
-        linear = model.get_submodule(name)
-        for part, weight in linear.named_parameters():
-            if part != "bias":
-                check_weight("quantize_model", f"{name}.{part}", weight.detach())
-        require_own_memory("quantize_model", linear, f"{name}.")
-        if linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear):
-            raise ValueError(
-                f"quantize_model: {name} has hooks, which replacing it would drop; "
-                "add them afterwards, or put it in skip"
-            )
+    if calibration is not None:
+        check_calibration(caller, recipe, calibration)
     # Only names are held, so each float weight is freed as soon as its layer is replaced.
-    for names in layers:
-        layer = converted(model.get_submodule(names[0]), recipe)
-        for name in names:
-            parent, _, child = name.rpartition(".")
-            setattr(model.get_submodule(parent), child, layer)
-
-
-def converted(layer: nn.Module, recipe: str) -> nn.Module:
-    if is_fused_experts(layer):
-        return Fp8Experts.from_float(layer, recipe)
-    return linear_type(recipe).from_float(cast(nn.Linear, layer), recipe)
-
-
-def _is_convertible(module: nn.Module) -> bool:
-    return type(module) is nn.Linear or (
-        hasattr(module, "gate_up_proj") and is_fused_experts(module)
+    layers, skipped = _chosen(model, skip, recipe)
+    for name, *_ in layers:
+        _check(caller, name, model.get_submodule(name))
+    linears = [name for name, *_ in layers if is_linear(model.get_submodule(name))]
+    scales = (
+        {} if calibration is None else input_scales(caller, model, linears, recipe, calibration)
     )
+    tally = Tally()
+    for names in layers:
+        layer = converted(floats := model.get_submodule(names[0]), recipe)
+        if names[0] in scales:
+            layer.input_scale = scales[names[0]]
+        tally.add(floats, layer)
+        for name in names:
+            model.set_submodule(name, layer)
+    record(skipped)
+    tally.report(len(skipped))
 
 
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(f".{name}.", f"*.{pattern}.*")
-
-
-def _skip_patterns(model: nn.Module, skip: Iterable[str]) -> list[str]:
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"quantize_model: skip must hold names, not {type(pattern).__name__}")
-        if pattern != "lm_head" and not any(_matches(name, pattern) for name in names):
-            warnings.warn(f"quantize_model: skip entry {pattern!r} matches nothing", stacklevel=5)
-    # A transformers model lists the layers that must not lose precision, such as T5's "wo".
-    return [*patterns, *(getattr(model, "_keep_in_fp32_modules", None) or ())]
+def _chosen(
+    model: nn.Module, skip: Iterable[str], recipe: str
+) -> tuple[list[list[str]], dict[nn.Module, str]]:
+    selection = Selection(model)
+    reasons = selection.choose("quantize_model", recipe, skip)
+    layers = [selection.names[layer] for layer, reason in reasons.items() if not reason]
+    return layers, {layer: reason for layer, reason in reasons.items() if reason}
 
 
 def names_to_convert(
     model: nn.Module, skip: Iterable[str], recipe: str = "rowwise"
 ) -> list[list[str]]:
     """For each layer to convert, all the names under which the model holds it."""
-    modules, skip = dict(model.named_modules(remove_duplicate=False)), _skip_patterns(model, skip)
-    names_of: dict[int, list[str]] = {}
-    for name, module in modules.items():
-        if _is_convertible(module):
-            names_of.setdefault(id(module), []).append(name)
-    layers = [
-        names
-        for names in names_of.values()
-        if not any(_matches(name, pattern) for name in names for pattern in skip)
-    ]
-    experts = [names for names in layers if type(modules[names[0]]) is not nn.Linear]
-    if experts and not FORMATS[recipe].is_fp8:
-        layers = [names for names in layers if names not in experts]
-        warnings.warn(
-            f"quantize_model: no grouped GEMM takes the {recipe} recipe, so fused experts "
-            f"such as {experts[0][0]!r} stay as they are",
-            stacklevel=4,
-        )
-    in_reach = sum(_matrix_elements(modules[names[0]]) for names in layers)
-    out_of_reach = {
-        name: _matrix_elements(module)
-        for name, module in model.named_modules()
-        if not isinstance(module, nn.Embedding)
-        and not _is_convertible(module)
-        and not any(_matches(name, pattern) for pattern in skip)
-    }
-    if not layers:
-        warnings.warn("quantize_model: model has no nn.Linear layer to convert", stacklevel=4)
-    elif sum(out_of_reach.values()) > in_reach:
-        largest = max(out_of_reach, key=out_of_reach.__getitem__)
-        warnings.warn(
-            "quantize_model: most weights are not in nn.Linear layers and stay as they are, "
-            f"such as those of {largest!r} ({type(modules[largest]).__name__})",
-            stacklevel=4,
-        )
-    return layers
+    return _chosen(model, skip, recipe)[0]
 
 
-def _matrix_elements(module: nn.Module) -> int:
-    return sum(tensor.numel() for tensor in module.parameters(recurse=False) if tensor.dim() > 1)
+def _check(caller: str, name: str, layer: nn.Module) -> None:
+    for part, weight in layer.named_parameters():
+        if part != "bias":
+            check_weight(caller, f"{name}.{part}", weight.detach())
+    require_own_memory(caller, layer, f"{name}.")
+    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+        raise ValueError(
+            f"{caller}: {name} has hooks, which replacing it would drop; "
+            "add them afterwards, or put it in skip"
+        )
+
+
+def converted(layer: nn.Module, recipe: str) -> nn.Module:
+    if is_fused_experts(layer):
+        return Fp8Experts.from_float(layer, recipe)
+    weight = quantize_weight(recipe, matrix_of(layer).contiguous())
+    return standing_in(linear_type(recipe)._holding(weight, None), layer, layer.bias)
+
+
+def standing_in(layer: QuantizedLinear, floats: Any, bias: Any) -> QuantizedLinear:
+    """Gives `layer` a bias, and what the code around the float layer may ask of it."""
+    if isinstance(bias, Tensor):
+        layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
+    for name, value in vars(floats).items():
+        if not name.startswith("_") and name not in vars(layer) and not hasattr(type(layer), name):
+            vars(layer)[name] = value
+    layer.float_dtype, layer.was_transposed = floats.weight.dtype, is_conv1d(floats)
+    return layer.train(floats.training)
 
 
 def is_quantized(module: nn.Module) -> bool:
     return any(isinstance(child, QuantizedLinear | Fp8Experts) for child in module.modules())
+
+
+def quantized_elements(model: nn.Module) -> int:
+    """How many weights are held as codes, which are no parameters to torch."""
+    return sum(
+        each.weight.numel()
+        if isinstance(each, Projection)
+        else each.in_features * each.out_features
+        for each in model.modules()
+        if isinstance(each, QuantizedLinear | Projection)
+    )
+
+
+def in_units(size: float) -> str:
+    unit = min(max(int(size).bit_length() - 1, 0) // 10, 3)
+    return f"{size / 1024**unit:,.{int(unit > 0)}f} {('bytes', 'KiB', 'MiB', 'GiB')[unit]}"
+
+
+class Tally:
+    """Counts what is converted, and says so in one line."""
+
+    def __init__(self) -> None:
+        self.layers = self.before = self.after = 0
+
+    def add(self, floats: nn.Module, layer: nn.Module) -> None:
+        self.layers += 1
+        self.before += quantized_elements(layer) * next(floats.parameters()).itemsize
+        self.after += sum(each.nbytes for each in layer.buffers())
+
+    def report(self, skipped: int) -> None:
+        line = (
+            f"genai_ops: quantized {self.layers} layers, from {in_units(self.before)} to "
+            f"{in_units(self.after)}; {skipped} left float (see genai_ops.skipped_layers)"
+        )
+        if _logger.hasHandlers():
+            _logger.info(line)
+        elif _logger.isEnabledFor(logging.INFO):  # With no handler, logging shows only warnings.
+            print(line, file=sys.stderr)

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from genai_ops.nn.linear import check_weight
 from genai_ops.ops import fnuz
+from genai_ops.ops.derivatives import is_differentiated
+from genai_ops.ops.experts import _with_grouped_gradient
 from genai_ops.ops.grouped import f8f8bf16_groupwise_grouped, f8f8bf16_rowwise_grouped_stacked
 from genai_ops.ops.quantize import quantize_fp8_group
 from genai_ops.runtime import loading
@@ -104,18 +106,32 @@ class Projection(nn.Module):
         fixed = None if self.input_scale is None else self.input_scale[index]
         return QuantizedWeight(*self._plain(index), self.recipe, BLOCK, fixed, self.input_scale_ub)
 
+    def _fixed_scales(self, experts: Tensor) -> Tensor | None:
+        if self.input_scale is None:
+            return None
+        require_dense("Fp8Experts", "input_scale", self.input_scale)
+        return self.input_scale[experts.clamp(max=len(self.weight) - 1)]
+
     def quantize(self, x: Tensor, experts: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor]:
         if FORMATS[self.recipe].is_blocked:
             return quantize_fp8_group(x, scale_ub=self.input_scale_ub, m_sizes=sizes)
-        if (fixed := self.input_scale) is not None:
-            require_dense("Fp8Experts", "input_scale", fixed)
-            fixed = fixed[experts.clamp(max=len(sizes) - 1)]
+        fixed = self._fixed_scales(experts)
         return FORMATS[self.recipe].quantize_input(x, fixed, self.input_scale_ub, self._halved)
 
     def forward(self, xq: Tensor, x_scale: Tensor, sizes: Tensor) -> Tensor:
         if FORMATS[self.recipe].is_blocked:
             return f8f8bf16_groupwise_grouped(xq, self.weight, x_scale, self.weight_scale.mT, sizes)
         return f8f8bf16_rowwise_grouped_stacked(xq, self.weight, x_scale, self.weight_scale, sizes)
+
+    def _product(
+        self, x: Tensor, quantized: tuple[Tensor, Tensor], experts: Tensor, sizes: Tensor
+    ) -> Tensor:
+        """`quantized` came from `x`, detached."""
+        y, row = self(*quantized, sizes), FORMATS[self.recipe]
+        if not is_differentiated(x):
+            return y
+        x = row.unclipped(x, self._fixed_scales(experts), self.input_scale_ub)
+        return _with_grouped_gradient(y, x, self.weight, self.weight_scale, sizes, row.block)
 
     def extra_repr(self) -> str:
         return f"{list(self.weight.shape)}, recipe={self.recipe!r}"
@@ -215,13 +231,17 @@ class Fp8Experts(nn.Module):
         counts = experts.new_zeros(self.num_experts + 1)
         sizes = counts.scatter_add_(0, experts, torch.ones_like(experts))[:-1]
         x = hidden_states[order // top_k_index.shape[-1]]
-        for_gate = self.gate_proj.quantize(x, experts, sizes)
+        groups = experts, sizes
+        for_gate = self.gate_proj.quantize(x.detach(), *groups)
         is_alike = self.up_proj.recipe == self.gate_proj.recipe and all(
             getattr(self.up_proj, name) is getattr(self.gate_proj, name) for name in INPUT_SCALES
         )
-        for_up = for_gate if is_alike else self.up_proj.quantize(x, experts, sizes)
-        inner = self.act_fn(self.gate_proj(*for_gate, sizes)) * self.up_proj(*for_up, sizes)
-        y = self.down_proj(*self.down_proj.quantize(inner, experts, sizes), sizes)
+        for_up = for_gate if is_alike else self.up_proj.quantize(x.detach(), *groups)
+        gate = self.gate_proj._product(x, for_gate, *groups)
+        inner = self.act_fn(gate) * self.up_proj._product(x, for_up, *groups)
+        y = self.down_proj._product(
+            inner, self.down_proj.quantize(inner.detach(), *groups), *groups
+        )
         by_token = torch.empty_like(y).index_copy_(0, order, y).unflatten(0, top_k_index.shape)
         return (by_token * top_k_weights[..., None].float()).sum(-2).to(hidden_states.dtype)
 

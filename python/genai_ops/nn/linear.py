@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partialmethod
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from genai_ops.nn.packed import PackedModule
-from genai_ops.ops.linear import _quantized_gemm, _quantized_linear
+from genai_ops.ops.derivatives import is_differentiated
+from genai_ops.ops.linear import _quantized_gemm, _quantized_linear, _with_linear_gradient
 from genai_ops.runtime import core
 from genai_ops.runtime.dtypes import FLOAT_DTYPES
 from genai_ops.runtime.loading import require_own_memory
@@ -44,13 +46,18 @@ def _require_float(caller: str, name: str, x: Tensor) -> None:
 
 def check_weight(caller: str, name: str, weight: Tensor) -> None:
     require_dense(caller, name, weight)
+    if hasattr(weight, "__tensor_flatten__"):  # As torchao's, or a DTensor.
+        raise TypeError(
+            f"{caller}: {name} is a {type(weight).__name__}, which is quantized or sharded "
+            "already; start from the float model"
+        )
     _require_float(caller, name, weight)
     if not weight.is_meta and weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
         raise ValueError(f"{caller}: {name} holds NaN or infinity, so it has no scale")
 
 
 class QuantizedLinear(PackedModule):
-    """`nn.Linear` for inference, with a weight quantized by any of `ALL_RECIPES`.
+    """`nn.Linear` with a frozen weight, quantized by any of `ALL_RECIPES`.
 
     The output has the input's dtype: bf16, fp16 or fp32.
 
@@ -128,10 +135,26 @@ class QuantizedLinear(PackedModule):
             or buffers["input_scale_ub"] is not None
             or self._format is not FORMATS[self.recipe]
         ):
-            y = self._multiply(*self._quantize(self._rows_of(input)), bias, input.dtype)
+            x = self._rows_of(input)
+            y = self._with_gradient(x, bias, self._in_two_steps)
             return y.reshape(*input.shape[:-1], n)
         weight, scale = buffers["packed_weight"], buffers["weight_scale"]
         return _quantized_linear(input, weight, scale, bias, n, k, self.recipe, self._layout)
+
+    def _in_two_steps(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return self._multiply(*self._quantize(x), bias, x.dtype)
+
+    def _with_gradient(
+        self, x: Tensor, bias: Tensor | None, product: Callable[[Tensor, Tensor | None], Tensor]
+    ) -> Tensor:
+        """Calls `product`, whose own ops have no gradient."""
+        if not is_differentiated(x, bias):
+            return product(x, bias)
+        y = product(x.detach(), None if bias is None else bias.detach())
+        x = self._format.unclipped(x, self.input_scale, self.input_scale_ub)
+        sizes = self.out_features, self.in_features, *self._format.block
+        weight, scale = self.packed_weight, self.weight_scale
+        return _with_linear_gradient(y, x, weight, scale, bias, *sizes, self._layout)
 
     def _rows_of(self, input: Tensor) -> Tensor:
         require_dense(self._name, "input", input)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -27,12 +30,50 @@ class PackedModule(nn.Module):
     recipe: str
     block_size = BLOCK
     _format: Format
+    float_dtype: torch.dtype | None = None
+    """That of the layer that this one replaced in a model, as casts have changed it since."""
+    was_transposed = False
+    """Whether that layer's weight was [K, N]."""
 
     @property
     def weight(self) -> Tensor:
-        """An unpacked copy of the codes. To change the weight, load a state dict."""
+        """An unpacked copy of the codes. To change the weight, load a state dict.
+
+        The code around a layer that was swapped into a model expects floats. So when a parent
+        module reads this while it runs, it gets the dequantized weight, with a warning.
+        """
+        if self.float_dtype is None:
+            return self._codes()
+        if not torch.compiler.is_compiling():
+            if not (reader := self._reading_parent(inspect.currentframe())):
+                return self._codes()
+            warnings.warn(
+                f"{reader} reads the weight of a quantized layer, which is slow, since each read "
+                "dequantizes it; put the layer in skip",
+                stacklevel=2,
+            )
+        weight = self.dequantize(self.float_dtype)
+        return weight.T if self.was_transposed else weight
+
+    def _reading_parent(self, frame: FrameType | None) -> str:
+        """Its class. Hooks, and code that also reads the scales, know that they get codes."""
+        frame, owner = frame and frame.f_back, None
+        if frame and "weight_scale" in frame.f_code.co_names:
+            return ""
+        while frame and frame.f_code is not nn.Module._call_impl.__code__:
+            if frame.f_code.co_name == "forward":
+                owner = frame.f_locals.get("self", owner)
+            frame = frame.f_back
+        is_parent = frame and isinstance(owner, nn.Module) and owner is not self
+        return type(owner).__name__ if is_parent and self in owner.modules() else ""  # type: ignore[union-attr]
+
+    def _codes(self) -> Tensor:
         loading.require_own_memory(self._name, self)
         return unpack(self.packed_weight, self._layout, self.out_features, self.in_features)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The weight that the codes and scales stand for."""
+        return self._held().dequantize(dtype)
 
     @property
     def _name(self) -> str:
@@ -41,7 +82,7 @@ class PackedModule(nn.Module):
     def _held(self) -> QuantizedWeight:
         input_scales = self.input_scale, self.input_scale_ub
         return QuantizedWeight(
-            self.weight, self.weight_scale, self.recipe, self.block_size, *input_scales
+            self._codes(), self.weight_scale, self.recipe, self.block_size, *input_scales
         )
 
     def _hold(self, weight: Tensor) -> None:
@@ -60,17 +101,19 @@ class PackedModule(nn.Module):
             is_ours = any(tensor is buffer for buffer in self._buffers.values())
             return without_casting(fn, tensor) if is_ours else fn(tensor)
 
+        if self.float_dtype is not None:
+            self.float_dtype = fn(self.weight_scale.new_empty(0, dtype=self.float_dtype)).dtype
         nn.Module._apply(self, keeping_quantized_dtypes, recurse)
         self.packed_weight = self.packed_weight.contiguous()  # Undoes channels_last.
         if self._layout != best_layout(self.packed_weight.device, self._weight_dtype):
-            self._hold(self.weight)
+            self._hold(self._codes())
         return self
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         # The weight is a copy, so all are: a later load must not change half of a saved state.
-        destination[prefix + "weight"] = self.weight
+        destination[prefix + "weight"] = self._codes()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for key in (prefix + name for name in ("weight_scale", "bias", *INPUT_SCALES)):
             if key in destination and not keep_vars:
@@ -144,7 +187,7 @@ class PackedModule(nn.Module):
         # The codes go as bytes because plain pickle cannot read FP8 tensors back.
         state = nn.Module.__getstate__(self)
         state["_buffers"] = {**self._buffers, "packed_weight": None}
-        state["plain_weight"] = (self.weight.view(torch.uint8), self._weight_dtype)
+        state["plain_weight"] = (self._codes().view(torch.uint8), self._weight_dtype)
         del state["_format"]
         return state
 

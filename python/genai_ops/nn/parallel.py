@@ -27,6 +27,36 @@ def _spread(
     return DTensor.from_local(local, mesh, [placement], shape=whole.shape, stride=whole.stride())
 
 
+def partial_sums(layer: QuantizedLinear, input: Tensor, group: Any) -> Tensor:
+    """This rank's term of the result, in fp32, for a layer that is cut along K."""
+    row, n, k = layer._format, layer.out_features, layer.in_features
+
+    def product(x: Tensor, bias: Tensor | None) -> Tensor:
+        bias = bias if group.rank() == 0 else None
+        if not row.quantizes_input:
+            operands = x.float(), layer.packed_weight, layer.weight_scale, bias
+            return _quantized_linear(*operands, n, k, layer.recipe, layer._layout)
+        if row.activation_block[1] or layer.input_scale is not None:
+            return layer._multiply(*layer._quantize(x), bias, torch.float32)
+        codes, scale = layer._quantize(beside_the_largest(x, [group]))
+        return layer._multiply(codes[:, :k], scale, bias, torch.float32)
+
+    y = layer._with_gradient(layer._rows_of(input), layer.bias, product)
+    return y.view(*input.shape[:-1], n)
+
+
+def beside_the_largest(x: Tensor, groups: list[Any]) -> Tensor:
+    """Adds columns with each row's largest magnitude on any rank.
+
+    Beside those, a part of a matrix gets the scales and codes that one process would give it.
+    """
+    largest = x.abs().amax(1, keepdim=True).float()
+    for group in groups:
+        distributed.all_reduce(largest, distributed.ReduceOp.MAX, group)
+    tail = F.pad(largest.to(x.dtype), (0, core.BLOCK_DEPTH_UNIT - 1))  # It keeps rows aligned.
+    return torch.cat([x, tail], 1)
+
+
 class ShardedLinear(QuantizedLinear):
     """One rank's part of a layer. Its features count that part, and its state dict has DTensors."""
 
@@ -47,27 +77,16 @@ class ShardedLinear(QuantizedLinear):
                 if is_along_k
                 else DTensor.from_local(input, mesh, [given])
             )
-        x, shape = input.redistribute(mesh, [wanted]).to_local(), (*input.shape[:-1], sizes[_N])
+        # A rank that has only some of the outputs has only a part of the input's gradient.
+        of_gradient = Partial() if self.cut == _N else wanted
+        x = input.redistribute(mesh, [wanted]).to_local(grad_placements=[of_gradient])
+        shape = (*input.shape[:-1], sizes[_N])
         if self.cut == _N:
             y = _spread(super().forward(x), mesh, Shard(len(shape) - 1), shape)
         else:  # The parts are summed in fp32, and rounded once.
-            y = _spread(self._partial_sums(self._rows_of(x)).view(shape), mesh, Partial(), shape)
+            y = _spread(partial_sums(self, x, mesh.get_group()), mesh, Partial(), shape)
         result = y.redistribute(mesh, style.output_layouts).to(x.dtype)
         return result.to_local() if style.use_local_output else result  # type: ignore[attr-defined]
-
-    def _partial_sums(self, x: Tensor) -> Tensor:
-        bias, k = self.bias if self.mesh.get_local_rank() == 0 else None, self.in_features
-        if not self._format.quantizes_input:
-            operands = x.float(), self.packed_weight, self.weight_scale, bias
-            return _quantized_linear(*operands, self.out_features, k, self.recipe, self._layout)
-        if self._format.activation_block[1] or self.input_scale is not None:
-            return self._multiply(*self._quantize(x), bias, torch.float32)
-        # Beside its whole row's largest magnitude, a part gets the codes that one process gives it.
-        largest = x.abs().amax(1, keepdim=True).float()
-        distributed.all_reduce(largest, distributed.ReduceOp.MAX, self.mesh.get_group())
-        tail = F.pad(largest.to(x.dtype), (0, core.BLOCK_DEPTH_UNIT - 1))  # It keeps rows aligned.
-        codes, scale = self._quantize(torch.cat([x, tail], 1))
-        return self._multiply(codes[:, :k], scale, bias, torch.float32)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool

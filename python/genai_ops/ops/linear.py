@@ -54,8 +54,32 @@ def _unpack_weight(weight: Tensor, layout: str, n: int, k: int) -> Tensor:
     """Undoes `_pack_weight`."""
 
 
+def per_element(scale: Tensor, block: tuple[int, int], n: int, k: int) -> Tensor:
+    """A weight's scales, in a shape that broadcasts to [N, K]."""
+    for dim, (side, size) in enumerate(zip(block, (n, k), strict=True)):
+        if side > 1 and scale.shape[dim] > 1:
+            scale = scale.repeat_interleave(side, dim).narrow(dim, 0, size)
+    return scale
+
+
+def _input_gradient(a: Any, gradient: Tensor, block: tuple[int, int]) -> Tensor:
+    """Rounding the input counts as the identity. The widened weight is freed at once."""
+    n, k = a.out_features, a.in_features
+    codes = _unpack_weight(a.weight, a.layout, n, k)
+    weight = codes.float() * per_element(a.weight_scale, block, n, k)
+    return gradient @ weight.to(gradient.dtype)
+
+
+def _bias_gradient(_: Any, gradient: Tensor) -> Tensor:
+    return gradient[None].flatten(0, -2).sum(0, dtype=torch.float32)
+
+
 @op(
     lambda a: a.input.new_empty((*a.input.shape[:-1], a.out_features)),
+    gradients={
+        "input": lambda a, gradient: _input_gradient(a, gradient, core.FORMATS[a.recipe]["block"]),
+        "bias": _bias_gradient,
+    },
     buffers=["weight", "weight_scale", "bias"],
     caller=lambda a: layer_name(a.weight.dtype),
 )
@@ -90,6 +114,32 @@ def _quantized_gemm(
     layout: str,
 ) -> Tensor:
     """The same, for an input that is quantized already."""
+
+
+@op(
+    lambda a: torch.empty_like(a.result),
+    in_python=True,
+    gradients={
+        "input": lambda a, gradient: _input_gradient(a, gradient, (a.block_n, a.block_k)),
+        "bias": _bias_gradient,
+        "result": lambda _, gradient: gradient,
+    },
+    caller=lambda a: layer_name(a.weight.dtype),
+)
+def _with_linear_gradient(
+    result: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    out_features: int,
+    in_features: int,
+    block_n: int,
+    block_k: int,
+    layout: str,
+) -> Tensor:
+    """Gives `_quantized_linear`'s gradients to a result that came from detached operands."""
+    return result.clone()
 
 
 def _layout_of(weight: Tensor, halved: bool) -> str:

@@ -6,6 +6,7 @@ directly when nothing would notice, and also takes NumPy and CuPy arrays.
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import NoneType, SimpleNamespace, UnionType
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nested._internal.nested_tensor import NestedTensor
 
+from genai_ops.ops import derivatives
 from genai_ops.runtime import arrays, core, eager  # noqa: F401  # _CALLER uses them.
 from genai_ops.runtime.backends import backend_for
 from genai_ops.runtime.tensors import named_tensors, require_dense
@@ -83,11 +85,15 @@ class op:
     """The integers that tracing leaves variable."""
     is_random: bool = False
     buffers: Sequence[str] = ()
-    """A module's own tensors. A direct call checks only their types, to save time."""
+    """A module's own tensors. A direct call checks less of them, to save time."""
     caller: Rule | None = None
     """Gives the name that its errors start with, if not its own."""
     upstream: Sequence[str] = ()
     """Where `compat.install` puts it, besides `torch.ops.fbgemm` and `torch.ops.mslk`."""
+    gradients: derivatives.Gradients | None = None
+    """Any other derivative is an error."""
+    in_python: bool = False
+    """Its kernel is the function's body, which is not traced through."""
 
     def __call__(self, declared: Function) -> Function:
         name = self._name = declared.__name__
@@ -95,7 +101,7 @@ class op:
         self._parameters = signature.parameters
         self._defaults = tuple(each.default for each in self._parameters.values())
         schema = SCHEMAS[name] = self._schema(signature.return_annotation or NoneType)
-        kernel = getattr(core, name) if self.fake else declared
+        kernel = getattr(core, name) if self.fake and not self.in_python else declared
         if self.output:
             self._define_returning_its_output(schema, kernel)
         else:
@@ -132,7 +138,8 @@ class op:
         _library.impl(name, lambda *args: kernel(*args, *defaults[len(args) :]), key)
         if not fake:
             return
-        path = f"genai_ops::{name}"
+        path, overload = f"genai_ops::{name}", getattr(ops, name).default
+        _library.impl(name, functools.partial(self._record, overload), "Autograd")
         torch.library.register_fake(path, lambda *args: self._run_fake(fake, args), lib=_library)
         for key in ("AutogradNestedTensor", "NestedTensorCPU", "NestedTensorCUDA"):
             _library.impl(name, self._refuse_nested, key)
@@ -157,12 +164,39 @@ class op:
             if self.output_view:
                 named[self.output] = self.output_view(SimpleNamespace(**named))
             getattr(ops, into).default(*named.values())
-            return named[self.output]
+            # The caller's own tensor stays out of the graph, so that it can be written again.
+            return derivatives.without_a_gradient(
+                self._name, named[self.output], self._tensors(args)
+            )
 
         self._define(self._name, schema, composite, None)
 
     def _tensors(self, args: Sequence[Any]) -> dict[str, Tensor]:
         return dict(pair for each in self._named(args).items() for pair in named_tensors(*each))
+
+    def _caller(self, args: Sequence[Any]) -> str:
+        return self.caller(SimpleNamespace(**self._named(args))) if self.caller else self._name
+
+    def _record(self, overload: Any, *args: Any) -> Any:
+        def run() -> Any:
+            # Autograd turns this off, and the core needs it to refuse an output that is in a graph.
+            with torch._C._AutoDispatchBelowAutograd(), torch.set_grad_enabled(is_enabled):
+                return overload(*args)
+
+        is_enabled = torch.is_grad_enabled()
+        if not torch._C._any_requires_grad(*args) and not derivatives.is_differentiated():
+            with torch._C._AutoDispatchBelowAutograd():
+                return overload(*args)
+        tensors, named, name = self._tensors(args), self._named(args), self._caller(args)
+        if overload._schema.returns:
+            return derivatives.recorded(name, run, tensors, self.gradients, named)
+        derivatives.refuse_tangents(name, tensors)
+        run()
+        if is_enabled and not self.output:
+            warnings.warn(
+                f"{name} has no gradient, and autograd cannot see its output", stacklevel=1
+            )
+        return None
 
     def _run_fake(self, fake: Rule, args: Sequence[Any]) -> Any:
         # One meta tensor sends a whole call here, which would hide the mistake.
@@ -183,9 +217,8 @@ class op:
 
     def _refuse_nested(self, *args: Any) -> None:
         """Torch's own error lists every dispatch key, and names no argument."""
-        caller = self.caller(SimpleNamespace(**self._named(args))) if self.caller else self._name
         for label, tensor in self._tensors(args).items():
-            require_dense(caller, label, tensor)
+            require_dense(self._caller(args), label, tensor)
 
     def _function(self, declared: Kernel, kernel: Kernel) -> Kernel:
         overload, checks, tensors = getattr(ops, self._name).default, [], []
@@ -193,6 +226,8 @@ class op:
             kind = str(each.type)
             if each.name in self.buffers:
                 checks.append(f"type({each.name}) in eager.PLAIN_TYPES")
+                learns = f"{each.name} is not None and {each.name}.requires_grad"
+                checks.append(f"not ({learns} and torch.is_grad_enabled())")
             elif kind in ("Tensor", "Optional[Tensor]"):
                 tensors.append(each.name)
             elif "Tensor" in kind or "Device" in kind:  # Only the dispatcher converts these.

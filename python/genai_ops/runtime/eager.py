@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import profiler
+from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 
 PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter, type(None)})
@@ -34,5 +34,8 @@ def are_unobserved(*tensors: Tensor | None) -> bool:
         if tensor.requires_grad or tensor.is_neg() or tensor.is_nested:
             return False
     return not (
-        _in_transform() or _in_jit_trace() or getattr(profiler, "_is_profiler_enabled", True)
+        _in_transform()
+        or _in_jit_trace()
+        or forward_ad._current_level >= 0
+        or getattr(profiler, "_is_profiler_enabled", True)
     )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from genai_ops.ops.fakes import count_blocks
-from genai_ops.ops.linear import _quantize
+from genai_ops.ops.linear import _quantize, per_element
 from genai_ops.ops.quantize import quantize_fp8_per_tensor_fixed_scale
 from genai_ops.runtime import core
 from genai_ops.runtime.dtypes import FLOAT_DTYPES, FP8_DTYPES
@@ -43,6 +43,17 @@ class Format:
     @property
     def quantizes_input(self) -> bool:
         return self.activations not in FLOAT_DTYPES
+
+    @property
+    def largest_input(self) -> float:
+        """The largest code of a quantized input."""
+        dtype = self.activations if self.quantizes_input else self.element
+        return (torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)).max
+
+    def unclipped(self, x: Tensor, fixed: Tensor | None, cap: Tensor | None) -> Tensor:
+        """`x`, with no gradient where a fixed scale or a cap clips it."""
+        limit = cap if fixed is None else fixed.reshape(-1, 1) * self.largest_input
+        return x if limit is None else x.where(x.abs() <= limit, x.detach())
 
     def quantize_input(
         self, x: Tensor, fixed: Tensor | None, cap: Tensor | None, halved: bool
@@ -88,6 +99,10 @@ class QuantizedWeight(NamedTuple):
     @property
     def format(self) -> Format:
         return format_of(self.recipe, self.block_size)
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        scale = per_element(self.scale, self.format.block, *self.codes.shape)
+        return self.codes.to(torch.float32, copy=True).mul_(scale).to(dtype)
 
 
 def check_recipe(caller: str, recipe: str, allowed: tuple[str, ...] = ALL_RECIPES) -> None:
