@@ -3,10 +3,12 @@
 from genai_ops import _startup  # isort: skip  # Before anything that is slow to import.
 
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 from genai_ops import _moved, compat, nn, ops, reference, tbe
 from genai_ops.checkpoints import load_model, save_model
 from genai_ops.checkpoints.models import quantize_model
+from genai_ops.compat.peft import support_peft as _support_peft
 from genai_ops.compat.renames import keep_old_names as _keep_old_names
 from genai_ops.explaining import explain
 from genai_ops.nn.selection import skipped_layers
@@ -20,8 +22,21 @@ from genai_ops.runtime.backends import (
     use_fp8,
 )
 
+if TYPE_CHECKING:
+    from genai_ops.checkpoints.quantizer import GenAIOpsConfig
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "GenAIOpsConfig":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from genai_ops.checkpoints import quantizer  # Transformers takes seconds to import.
+
+        return quantizer.GenAIOpsConfig
+
+
 __version__ = version("genai-ops")
 __all__ = [
+    "GenAIOpsConfig",
     "backends",
     "compat",
     "counts_were_clamped",
@@ -41,3 +56,4 @@ __all__ = [
 __all__ += vars(ops)["__all__"]
 _keep_old_names(globals())
 _moved.keep_old_paths()
+_support_peft()

@@ -228,8 +228,8 @@ def group(config):
         ),
         (
             "compressed dynamic",
-            lambda c: group(c).update(output_activations={}),
-            "output_activations is {}",
+            lambda c: group(c).update(output_activations={"num_bits": 8}),
+            "output_activations is {",
         ),
         ("compressed dynamic", lambda c: group(c).pop("weights"), "has no 'weights'"),
         ("compressed dynamic", lambda c: c.update(ignore=["re:("]), "unknown scheme"),

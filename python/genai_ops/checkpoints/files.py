@@ -41,6 +41,17 @@ class Entry(NamedTuple):
     def is_fp8(self) -> bool:
         return self.dtype.startswith(("F8_E4M3", "F8_E5M2"))
 
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith(("F", "BF"))
+
+
+def file_names(variant: str | None) -> tuple[str, str]:
+    """WHOLE and INDEX, as transformers names those of a variant such as "fp16"."""
+    whole, index = (name.rpartition(".") for name in (WHOLE, INDEX))
+    part = f".{variant}" if variant else ""
+    return f"{whole[0]}{part}.{whole[2]}", f"{index[0]}{part}.{index[2]}"
+
 
 @contextmanager
 def _naming(path: Path) -> Iterator[None]:
@@ -83,18 +94,22 @@ def _identity(path: Path) -> tuple[int, ...]:
 class Tensors:
     """Every shard is checked on opening. None stays mapped, so only what is read takes memory."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self, folder: Path, variant: str | None = None, shards: list[Path] | None = None
+    ) -> None:
         self.entries: dict[str, Entry] = {}
         self._open: dict[Path, Any] = {}
         """The shards that were used last. A model may have more than a process can hold open."""
-        listed = listed_in_the_index(folder / INDEX) if (folder / INDEX).exists() else {}
-        if (folder / WHOLE).exists() and WHOLE not in listed.values():
+        whole, index = file_names(variant)
+        is_indexed = not shards and (folder / index).exists()
+        listed = listed_in_the_index(folder / index) if is_indexed else {}
+        if (folder / whole).exists() and whole not in listed.values():
             listed = {}  # Transformers leaves the index behind when it saves over shards.
-        elif not listed:
+        elif not listed and not shards:
             raise BadFileError(
-                f"{folder}: it has neither {WHOLE} nor {INDEX}; pickled weights are never read"
+                f"{folder}: it has neither {whole} nor {index}; pickled weights are never read"
             )
-        self.shards = sorted({folder / file for file in listed.values()}) or [folder / WHOLE]
+        self.shards = shards or sorted({folder / file for file in listed.values() or [whole]})
         if missing := [path for path in self.shards if not path.is_file()]:
             raise BadFileError(f"{missing[0]}: the shard is missing")
         self._identities = {path: _identity(path) for path in self.shards}
@@ -103,6 +118,12 @@ class Tensors:
         for name, file in listed.items():
             if name not in self.entries:
                 raise BadFileError(f"{folder / file}: it lacks {name}, which the index puts there")
+
+    @classmethod
+    def holding(cls, files: list[Path]) -> "Tensors":
+        """Those that transformers has found. It takes WHOLE for all, even if an index has more."""
+        is_whole = [each.name for each in files] == [WHOLE]
+        return cls(files[0].parent, shards=None if is_whole else files)
 
     def __enter__(self) -> "Tensors":
         return self
@@ -135,7 +156,7 @@ class Tensors:
             view = shard.get_slice(name)
             self.entries[name] = Entry(path, tuple(view.get_shape()), view.get_dtype())
 
-    def read(self, name: str, part: tuple[int, slice] | None = None) -> Tensor:
+    def read(self, name: str, part: tuple[int | slice, ...] | None = None) -> Tensor:
         path = self.entries[name].path
         if part is not None:  # Only a mapped file gives a part without reading all the tensor.
             with _naming(path), self._opened(path, "mmap") as mapped:

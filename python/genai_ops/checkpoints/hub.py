@@ -8,10 +8,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import Any
 
-from genai_ops.checkpoints.files import COMPANIONS, CONFIG, INDEX, WHOLE, listed_in_the_index
+from genai_ops.checkpoints.files import COMPANIONS, CONFIG, file_names, listed_in_the_index
 from genai_ops.runtime.files import BadFileError
 
+OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "subfolder")
+"""Those of `from_pretrained` that say where a model's files are."""
 _PATH_STARTS = ("/", ".", "~")
 _BESIDE_THE_CONFIG = ("generation_config.json", "hf_quant_config.json")
 # What tokenizers, processors and sentence-transformers read, for a hub that lists nothing.
@@ -32,15 +35,20 @@ class UnreachableError(BadFileError):
 
 
 def folder_of(
-    path_or_name: str | os.PathLike[str], wants: Callable[[str], bool] | None = None
+    path_or_name: str | os.PathLike[str],
+    wants: Callable[[str], bool] | None = None,
+    *,
+    variant: str | None = None,
+    subfolder: str = "",
+    **options: Any,
 ) -> Path:
     """From a hub it takes the config and the weights, and each other file that `wants` accepts."""
     if (path := Path(os.path.expanduser(path_or_name))).is_dir():
-        return path
+        return path / (subfolder or "")
     if path.exists() or not isinstance(path_or_name, str) or path_or_name.startswith(_PATH_STARTS):
         raise BadFileError(f"{path}: it is not a folder")
-    repository = _Repository(path_or_name)
-    repository.get_the_model()
+    repository = _Repository(path_or_name, subfolder=subfolder or None, **options)
+    repository.get_the_model(*file_names(variant))
     if wants:
         names, is_exact = repository.list_files()
         for name in sorted(filter(wants, set(names) - repository.asked)):
@@ -75,14 +83,18 @@ def _reason(error: BaseException) -> str:
 
 
 class _Repository:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, local_files_only: bool = False, **options: Any) -> None:
         from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
         from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
-        self.name, self.asked, self.silence = name, set[str](), ""
+        self.name, self.options, self.asked = name, options, set[str]()
+        self.silence = "local_files_only is set" * local_files_only
         """`silence` is why the hub cannot be reached. Then only the cache is read."""
         try:  # One request, where each download would retry for a long time.
-            get_hf_file_metadata(hf_hub_url(name, CONFIG))
+            where = {key: options.get(key) for key in ("revision", "subfolder")}
+            url = hf_hub_url(name, CONFIG, **where)
+            if not local_files_only:
+                get_hf_file_metadata(url, token=options.get("token"))
         except errors.HFValidationError as error:
             raise self._not_a_model(error) from None
         except (errors.OfflineModeIsEnabled, httpx.ConnectError, httpx.ConnectTimeout) as error:
@@ -102,7 +114,11 @@ class _Repository:
 
         self.asked.add(file)
         try:
-            return Path(hf_hub_download(self.name, file, local_files_only=bool(self.silence)))
+            return Path(
+                hf_hub_download(
+                    self.name, file, local_files_only=bool(self.silence), **self.options
+                )
+            )
         except (OSError, httpx.HTTPError) as error:
             if self.silence:
                 raise UnreachableError(
@@ -128,20 +144,20 @@ class _Repository:
             raise BadFileError(f"{self.name}: it changed on the hub meanwhile; try again")
         return True
 
-    def get_the_model(self) -> None:
+    def get_the_model(self, whole: str, index: str) -> None:
         for file in _BESIDE_THE_CONFIG:
             self.get(file, required=False)
-        is_sharded = self.get(INDEX, required=False)
+        is_sharded = self.get(index, required=False)
         try:
-            is_whole = self.get(WHOLE, required=not is_sharded)
+            is_whole = self.get(whole, required=not is_sharded)
         except BadFileError as error:
             if _status(error) != 404:
                 raise
             raise BadFileError(
-                f"{self.name}: it has neither {WHOLE} nor {INDEX}; pickled weights are never read"
+                f"{self.name}: it has neither {whole} nor {index}; pickled weights are never read"
             ) from error
-        shards = set(listed_in_the_index(self.folder / INDEX).values()) if is_sharded else set()
-        if WHOLE in shards or not is_whole:
+        shards = set(listed_in_the_index(self.folder / index).values()) if is_sharded else set()
+        if whole in shards or not is_whole:
             for shard in sorted(shards):
                 self.get(shard, required=True)
 

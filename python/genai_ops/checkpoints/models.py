@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from genai_ops.checkpoints.save import save_model
+from genai_ops.nn import Fp8Experts, QuantizedLinear
 from genai_ops.nn.calibration import Batches
 from genai_ops.nn.convert import is_quantized, quantized_elements, replace_layers
 
@@ -107,11 +108,28 @@ def _refuse_to_save(*_: Any, **__: Any) -> None:
     raise RuntimeError("save_pretrained: call genai_ops.save_model on this model")
 
 
+def _untie_quantized_layers(model: Any) -> None:
+    """So that a later `tie_weights` leaves them alone."""
+    tied = model.get_expanded_tied_weights_keys(all_submodels=True)
+    kept = {
+        name: source
+        for name, source in tied.items()
+        if not any(
+            isinstance(model.get_submodule(each.rpartition(".")[0]), QuantizedLinear | Fp8Experts)
+            for each in (name, source)
+        )
+    }
+    if kept != tied:
+        model._tied_weights_keys, model.all_tied_weights_keys = kept, dict(kept)
+
+
 def guard_weight_readers(model: nn.Module) -> None:
     """Stops the known code that would take codes for float weights."""
     for module in model.modules():
         if not is_quantized(module):
             continue
+        if "all_tied_weights_keys" in vars(module):
+            _untie_quantized_layers(module)
         # Torch's fused encoder reads its layers' weights, where it should call the layers.
         if isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False

@@ -7,20 +7,26 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import lru_cache
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from genai_ops.checkpoints import hub, schemes, skeleton
+from genai_ops.checkpoints.description import Description
 from genai_ops.checkpoints.files import CONFIG, Tensors, read_json
 from genai_ops.checkpoints.folders import drafted, model_files
-from genai_ops.checkpoints.load import UNUSED_KEY, Loader
-from genai_ops.checkpoints.save import Description
+from genai_ops.checkpoints.names import Names
+from genai_ops.checkpoints.plan import UNUSED_KEY, Plan
 from genai_ops.checkpoints.shards import DEFAULT_SHARD_BYTES, Spec, write_shards
-from genai_ops.nn.experts import is_fused_experts, recipe_for_experts
+from genai_ops.checkpoints.sources import Experts, Source, as_floats
+from genai_ops.checkpoints.streaming import weight_names
+from genai_ops.nn.experts import recipe_for_experts
+from genai_ops.nn.floats import is_conv1d, is_linear
 from genai_ops.nn.linear import check_weight
+from genai_ops.nn.selection import Selection
+from genai_ops.nn.shares import Share
 from genai_ops.runtime.atomic import DRAFT_PREFIX
 from genai_ops.runtime.files import BadFileError, refuse_to_overwrite
 from genai_ops.weights.recipes import QuantizedWeight, quantize_weight
@@ -47,6 +53,9 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 @dataclass
 class Report:
     weight_bytes: int = 0
+    layers: int = 0
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Each layer that stays float, and why."""
     left_out: list[str] = field(default_factory=list)
     """Files that hold the float weights in another format."""
 
@@ -57,8 +66,9 @@ def quantize_checkpoint(
     recipe: str,
     skip: Iterable[str],
     progress: Callable[[int, int], None],
+    calibrate: Callable[[Path], dict[str, Tensor]] | None = None,
 ) -> Report:
-    """`out` must be new or empty."""
+    """`out` must be new or empty. `calibrate` gives layers' input scales, for a model's folder."""
     report, out = Report(), Path(os.path.expanduser(out))
 
     def wants(name: str) -> bool:
@@ -70,8 +80,9 @@ def quantize_checkpoint(
     with drafted(out, must_be_empty=True) as draft, torch.no_grad():
         folder = hub.folder_of(path_or_name, wants)
         schemes.require_float(folder)
+        input_scales = calibrate(folder) if calibrate else {}
         with Tensors(folder) as tensors:
-            conversion = _Conversion(folder, tensors, recipe, skip)
+            conversion = _Conversion(folder, tensors, recipe, skip, input_scales)
             write_shards(draft, conversion.specs, conversion.run(progress), DEFAULT_SHARD_BYTES)
         (draft / CONFIG).write_text(json.dumps(conversion.config(), indent=2) + "\n")
         for path in draft.iterdir():
@@ -84,6 +95,8 @@ def quantize_checkpoint(
             elif path not in replaced:
                 _copy(path, draft / name)
     report.weight_bytes = sum(spec.nbytes for spec in conversion.specs.values())
+    report.layers, report.skipped = len(conversion.paths), conversion.skipped
+    conversion.description.warn("quantize", conversion.model)
     return report
 
 
@@ -122,115 +135,127 @@ class _Layer:
     """In the model."""
     shape: tuple[int, ...]
     recipe: str
-    source: str
-    """The tensor that holds its weight."""
-    part: tuple[int, slice] | None = None
-    """Where in that tensor, if it holds every expert."""
+    weight: str
+    """The model's tensor that holds it."""
+    place: tuple[int, int] | None = None
+    """Its projection and its expert, if that tensor is a stack."""
 
 
 class _Conversion:
     """Plans on a model with no weights, so that `specs` is known before any tensor is read."""
 
-    def __init__(self, folder: Path, tensors: Tensors, recipe: str, skip: Iterable[str]) -> None:
-        self.folder, self.tensors = folder, tensors
-        self.model = skeleton.build(folder, None, torch.device("cpu"))
-        self.loader = Loader(self.model, tensors, torch.device("cpu"), None, recipe, skip)
-        self.loader.plan(folder, ignore=["*"])
-        paths = [path for path, _ in self.model.named_modules() if path in self.loader.to_quantize]
-        self.layers = [layer for path in paths for layer in self._layers_of(path, recipe)]
-        if not self.layers:
+    def __init__(
+        self,
+        folder: Path,
+        tensors: Tensors,
+        recipe: str,
+        skip: Iterable[str],
+        input_scales: dict[str, Tensor],
+    ) -> None:
+        self.folder, self.tensors, self.input_scales = folder, tensors, input_scales
+        model = self.model = skeleton.build(folder, None, torch.device("cpu"))
+        self.names = Names(model)
+        plan = self.plan = Plan(model, tensors, self.names, None)
+        plan.require_shapes()
+        plan.require_all(folder)
+        self._sources = lru_cache(1)(lambda first: plan.steps[first].sources(model))
+        self.description, selection = Description(self.names), Selection(model)
+        reasons = selection.choose("quantize", recipe, skip)
+        self.paths = [selection.names[layer][0] for layer, why in reasons.items() if not why]
+        self.skipped = {selection.names[layer][0]: why for layer, why in reasons.items() if why}
+        if not self.paths:
             raise BadFileError(f"{folder}: it has no linear layer to quantize")
-        self.unties = any(
-            name.removesuffix(".weight") in paths
-            for pair in self.model.all_tied_weights_keys.items()
-            for name in pair
-        )
-        self.copies = self._copies(paths)
-        """For each tensor that is written as it is, its name in the source."""
-        self.description = Description(self.loader.names)
-        entries = {name: tensors.entries[source] for name, source in self.copies.items()}
-        self.specs = {
-            name: Spec(each.dtype, each.shape, each.nbytes) for name, each in entries.items()
-        }
-        for layer in self.layers:
-            shapes = quantize_weight(layer.recipe, torch.empty(layer.shape, device="meta"))
-            for name, tensor in self._tensors_of(layer, shapes):
-                if name in self.specs:
-                    raise tensors.error(name, "has the name that a new scale needs")
-                self.specs[name] = Spec.of(tensor.dtype, tensor.shape)
+        self.layers = [layer for path in self.paths for layer in self._layers_of(path, recipe)]
+        converted = {layer.weight for layer in self.layers}
+        tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
+        self.unties = bool(tied & converted)
+        steps = [step for step in plan.steps.values() if converted.intersection(step.names)]
+        used = {stored for step in steps for stored in step.inputs}
+        self.copies = [name for name in tensors.entries if name not in used]
+        # What shared a stored tensor with a quantized layer now needs one of its own.
+        others = [name for step in steps for name in step.names] + [*plan.ties] * self.unties
+        self.rewritten = [name for name in others if name not in converted]
+        self.specs = dict(self._specs())
         self._list_the_float_layers()
-
-    def _source_of(self, name: str) -> str:
-        return self.loader.stored[self.loader.ties.get(name, name)]
 
     def _layers_of(self, path: str, recipe: str) -> Iterator[_Layer]:
         module = self.model.get_submodule(path)
-        if not is_fused_experts(module):
-            yield _Layer(path, module.weight.shape, recipe, self._source_of(f"{path}.weight"))
-            return
-        count, width, inner = module.down_proj.shape
-        stacks = (
-            ("gate_up_proj", slice(inner), (inner, width)),
-            ("gate_up_proj", slice(inner, None), (inner, width)),
-            ("down_proj", slice(None), (width, inner)),
-        )
-        projections = self.loader.names.projections
-        for projection, (stack, rows, shape) in zip(projections, stacks, strict=True):
-            for index in range(count):
-                name = f"{path}.{index}.{projection}"
-                layer = partial(_Layer, name, shape, recipe_for_experts(recipe))
-                if stacked := self.loader.stored.get(f"{path}.{stack}"):
-                    yield layer(stacked, (index, rows))
-                else:
-                    yield layer(self._source_of(f"{name}.weight"))
+        weights, spelling = weight_names(path, module), self.names.spelling_of(path)
+        if is_conv1d(module) or not (is_linear(module) or spelling):
+            self.description.add_as_floats(weights[0], recipe, self.input_scales.get(path))
+        elif is_linear(module):
+            yield _Layer(path, module.weight.shape, recipe, weights[0])
+        elif spelling:
+            (count, width, inner), recipe = module.down_proj.shape, recipe_for_experts(recipe)
+            self.description.add_experts(path, recipe)
+            for place, projection in enumerate(spelling):
+                shape, stack = (
+                    ((width, inner) if place == 2 else (inner, width)),
+                    weights[place // 2],
+                )
+                for index in range(count):
+                    name = f"{path}.{index}.{projection}"
+                    yield _Layer(name, shape, recipe, stack, (place % 2, index))
 
-    def _copies(self, paths: list[str]) -> dict[str, str]:
-        converted = {layer.source for layer in self.layers}
-        copies = {name: name for name in self.tensors.entries if name not in converted}
-        # Once the config no longer ties them, each float tensor of a tie has to be there.
-        for pair in self.model.all_tied_weights_keys.items() if self.unties else ():
-            for name in pair:
-                if name.removesuffix(".weight") not in paths:
-                    copies[self._stored_as(name)] = self._source_of(name)
-        return copies
+    def _specs(self) -> Iterator[tuple[str, Spec]]:
+        for name in self.copies:
+            entry = self.tensors.entries[name]
+            yield name, Spec(entry.dtype, entry.shape, entry.nbytes)
+        for name in self.rewritten:
+            yield self._stored_as(name), Spec.of(self.model.dtype, self.plan.wanted[name].shape)
+        copies = set(self.copies)
+        for layer in self.layers:
+            shapes = quantize_weight(layer.recipe, torch.empty(layer.shape, device="meta"))
+            for name, tensor in self._tensors_of(layer, shapes):
+                if name in copies:
+                    raise self.tensors.error(name, "has the name that a new scale needs")
+                yield name, Spec.of(tensor.dtype, tensor.shape)
 
     def _stored_as(self, name: str) -> str:
-        return self.loader.stored.get(name) or self.loader.names.in_a_checkpoint(name)
+        step = self.plan.step_of.get(name)
+        return min(step.inputs) if step and step.is_direct else self.names.in_a_checkpoint(name)
 
     def _list_the_float_layers(self) -> None:
-        in_the_model = self.loader.names.in_the_model
-        modules = dict(self.model.named_modules(remove_duplicate=False))
-        stored = [
-            name.removesuffix(".weight")
-            for name, source in self.copies.items()
-            if name.endswith(".weight") and len(self.tensors.entries[source].shape) == 2
-        ]
-        for layer in stored:
-            own = in_the_model(f"{layer}.weight").removesuffix(".weight")
-            if not isinstance(modules.get(own), nn.Embedding):
-                self.description.add_float(own)
-                self.description.ignored.append(layer)
-        for layer in (name.removesuffix(".weight") for name in self.loader.ties):
-            if isinstance(modules.get(layer), nn.Linear) and layer not in self.loader.to_quantize:
-                self.description.add_float(layer)
+        for name in self.copies:
+            if name.endswith(".weight") and len(self.tensors.entries[name].shape) == 2:
+                own = self.names.in_the_model(name).removesuffix(".weight")
+                if not isinstance(self.plan.modules.get(own), nn.Embedding):
+                    self.description.add_float(own)
+                    self.description.ignored.append(name.removesuffix(".weight"))
+        for path in self.skipped:
+            if is_linear(self.plan.modules[path]):
+                self.description.add_float(path)
 
     def _tensors_of(self, layer: _Layer, weight: QuantizedWeight) -> Iterator[tuple[str, Tensor]]:
-        stored = self._stored_as(f"{layer.name}.weight")
+        stored = self._stored_as(f"{layer.name}.weight").removesuffix(".weight")
+        weight = weight._replace(input_scale=self.input_scales.get(layer.name))
         for name, tensor in self.description.add_quantized(layer.name, weight):
-            yield stored + name.removeprefix(f"{layer.name}.weight"), tensor
+            yield stored + name.removeprefix(layer.name), tensor
+
+    def _source(self, name: str) -> Source:
+        name = self.plan.ties.get(name, name)
+        return self._sources(self.plan.step_of[name].names[0])[name]
+
+    def _read(self, source: Source, shape: tuple[int, ...]) -> Tensor:
+        return as_floats(source.read(Share.whole(*shape)), self.model.dtype)  # As a model holds it.
 
     def _quantized(self, layer: _Layer) -> QuantizedWeight:
-        weight = self.tensors.read(layer.source, layer.part)
-        if not weight.is_floating_point():
-            raise self.tensors.error(layer.source, f"has dtype {weight.dtype}, but must be a float")
-        weight = weight.to(self.model.dtype)  # As `load_model` holds it.
-        check_weight(str(self.tensors.entries[layer.source].path), layer.source, weight)
+        source = self._source(layer.weight)
+        if layer.place:
+            whole = self.plan.wanted[layer.weight].shape
+            stack = Experts.of(source, whole[1] // layer.shape[0], whole)
+            source = stack.parts[layer.place[0]][layer.place[1]]
+        weight = self._read(source, layer.shape)
+        check_weight(str(self.folder), self._stored_as(f"{layer.name}.weight"), weight)
         return quantize_weight(layer.recipe, weight)
 
     def run(self, progress: Callable[[int, int], None]) -> Iterator[tuple[str, Tensor]]:
         total = len(self.copies) + len(self.layers)
-        for done, (name, source) in enumerate(self.copies.items(), 1):
-            yield name, self.tensors.read(source)
+        for name in self.rewritten:
+            shape = self.plan.wanted[name].shape
+            yield self._stored_as(name), self._read(self._source(name), shape)
+        for done, name in enumerate(self.copies, 1):
+            yield name, self.tensors.read(name)
             progress(done, total)
         for done, layer in enumerate(self.layers, len(self.copies) + 1):
             yield from self._tensors_of(layer, self._quantized(layer))
@@ -245,6 +270,6 @@ class _Conversion:
         for each in (config, config.get("text_config")) if self.unties else ():
             if isinstance(each, dict):
                 each["tie_word_embeddings"] = False
-        if unused := self.loader.unexpected([]):
+        if unused := self.plan.unexpected([]):
             config[UNUSED_KEY] = unused
-        return config | {"quantization_config": self.description.as_config()}
+        return config | self.description.config_entries()

@@ -1,24 +1,25 @@
 """Writes a model as compressed-tensors."""
 
 import copy
-import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from genai_ops.checkpoints.description import Description
 from genai_ops.checkpoints.folders import drafted
 from genai_ops.checkpoints.names import Names
-from genai_ops.checkpoints.schemes import CAP_KEY, STORABLE, kind_of
+from genai_ops.checkpoints.schemes import CAP_KEY, FLOATS_KEY, remove_quantization
 from genai_ops.checkpoints.shards import DEFAULT_SHARD_BYTES, Spec, write_shards
 from genai_ops.nn.convert import is_quantized
-from genai_ops.nn.experts import PROJECTIONS, Fp8Experts
+from genai_ops.nn.experts import PROJECTIONS, Fp8Experts, Projection
 from genai_ops.nn.linear import QuantizedLinear
 from genai_ops.runtime.tensors import require_dense
-from genai_ops.weights.recipes import Block, QuantizedWeight
+from genai_ops.weights.recipes import INPUT_SCALES
 
 
 def save_model(
@@ -41,6 +42,17 @@ def save_with_files(
         )
     if not is_quantized(model):
         raise ValueError("save_model: model has no quantized layer; call quantize_model first")
+    for path, module in model.named_modules():
+        if hasattr(module, "adapter_layer_names"):
+            raise ValueError(
+                f"save_model: {path} has an adapter; save that with save_pretrained, "
+                "and the base model before adding it"
+            )
+        if isinstance(module, QuantizedLinear | Fp8Experts) and vars(module).keys() & {
+            "mesh",
+            "share",
+        }:
+            raise ValueError(f"save_model: {path} is sharded; save the model before sharding it")
     contents = _Contents(model)
     specs = {name: Spec.of(tensor.dtype, tensor.shape) for name, tensor in contents.tensors()}
     with drafted(folder) as draft:
@@ -50,86 +62,7 @@ def save_with_files(
             contents.model.generation_config.to_json_file(draft / "generation_config.json")
         for file in files:
             shutil.copyfile(file, draft / file.name)
-
-
-def _strategy(block: Block, by_row: str) -> dict[str, Any]:
-    rows, depth = block
-    if not depth:
-        return {"strategy": by_row if rows else "tensor"}
-    if rows == 1 and by_row == "token":
-        return {"strategy": "group", "group_size": depth}
-    return {"strategy": "block", "block_structure": block}
-
-
-def _scheme_of(weight: QuantizedWeight) -> dict[str, Any]:
-    row, is_dynamic = weight.format, weight.input_scale is None
-    element = {"num_bits": row.bits, "type": kind_of(row), "symmetric": True}
-    inputs = element | _strategy(row.activation_block if is_dynamic else (0, 0), "token")
-    has_inputs = row.quantizes_input or not is_dynamic
-    return {
-        "format": f"{kind_of(row)}-quantized",
-        "weights": element | _strategy(row.block, "channel") | {"dynamic": False},
-        "input_activations": inputs | {"dynamic": is_dynamic} if has_inputs else None,
-    }
-
-
-class Description:
-    """Builds a checkpoint's `quantization_config`, from each layer that it is told of."""
-
-    def __init__(self, names: Names) -> None:
-        self.names = names
-        self.layers: dict[str, dict[str, None]] = {}
-        """By their scheme's JSON."""
-        self.ignored: list[str] = []
-        self.caps: set[float | None] = set()
-
-    def _spellings(self, layer: str) -> list[str]:
-        """Transformers matches a config with its own names, and vLLM with the checkpoint's."""
-        stored = self.names.in_a_checkpoint(f"{layer}.weight").removesuffix(".weight")
-        return list(dict.fromkeys([stored, layer]))
-
-    def add_float(self, layer: str) -> None:
-        self.ignored += self._spellings(layer)
-
-    def add_quantized(self, layer: str, weight: QuantizedWeight) -> Iterator[tuple[str, Tensor]]:
-        """Gives the layer's tensors."""
-        if weight.recipe not in STORABLE:
-            raise ValueError(
-                f"save_model: {layer} has the {weight.recipe} recipe, which cannot be saved"
-            )
-        if weight.codes.dtype != weight.format.element:
-            raise ValueError(
-                f"save_model: {layer}.weight is {weight.codes.dtype}, "
-                f"but the format holds only {str(weight.format.element).removeprefix('torch.')}"
-            )
-        targets = self.layers.setdefault(json.dumps(_scheme_of(weight)), {})
-        targets.update(dict.fromkeys(self._spellings(layer)))
-        self.caps.add(None if weight.input_scale_ub is None else weight.input_scale_ub.item())
-        if len(self.caps) > 1:
-            raise ValueError(
-                f"save_model: {layer}.input_scale_ub differs from other layers', "
-                "and the format holds one"
-            )
-        yield f"{layer}.weight", weight.codes
-        yield f"{layer}.weight_scale", weight.scale if any(weight.format.block) else weight.scale[0]
-        if weight.input_scale is not None:
-            yield f"{layer}.input_scale", weight.input_scale
-
-    def as_config(self) -> dict[str, Any]:
-        schemes = sorted(self.layers, key=lambda scheme: -len(self.layers[scheme]))
-        groups = {
-            f"group_{index}": {"targets": list(self.layers[scheme]) if index else ["Linear"]}
-            | json.loads(scheme)
-            for index, scheme in enumerate(schemes)
-        }
-        formats = {group["format"] for group in groups.values()}
-        return {
-            "quant_method": "compressed-tensors",
-            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-            "quantization_status": "compressed",
-            "config_groups": groups,
-            "ignore": list(dict.fromkeys(self.ignored)),
-        }
+    contents.description.warn("save_model", model)
 
 
 class _Contents:
@@ -139,20 +72,40 @@ class _Contents:
         self.model, self.names = model, Names(model)
         self.description, self.is_tied = Description(self.names), False
 
+    def _of_experts(self, path: str, module: Fp8Experts) -> Iterator[tuple[str, Tensor]]:
+        projections: list[Projection] = [getattr(module, name) for name in PROJECTIONS]
+        spelling, experts = self.names.spelling_of(path), range(module.num_experts)
+        is_dynamic = all(
+            getattr(each, name) is None for each in projections for name in INPUT_SCALES
+        )
+        if not spelling and is_dynamic:
+            self.description.add_as_floats(f"{path}.gate_up_proj", projections[0].recipe, None)
+            for name, parts in (("gate_up_proj", projections[:2]), ("down_proj", projections[2:])):
+                stack = [
+                    torch.cat(
+                        [each.of_expert(index).dequantize(self.model.dtype) for each in parts]
+                    )
+                    for index in experts
+                ]
+                yield f"{path}.{name}", torch.stack(stack)
+            return
+        self.description.add_experts(path, projections[0].recipe)
+        for index in experts:
+            for projection, stored in zip(projections, spelling or PROJECTIONS, strict=True):
+                weight = projection.of_expert(index)
+                yield from self.description.add_quantized(f"{path}.{index}.{stored}", weight)
+
     def _of_module(self, path: str, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         if isinstance(module, Fp8Experts):
-            for index in range(module.num_experts):
-                for ours, stored in zip(PROJECTIONS, self.names.projections, strict=True):
-                    weight = getattr(module, ours).of_expert(index)
-                    yield from self.description.add_quantized(f"{path}.{index}.{stored}", weight)
+            yield from self._of_experts(path, module)
             return
         own: dict[str, Any] = {}
         if isinstance(module, QuantizedLinear):
-            if hasattr(module, "mesh"):
-                raise ValueError(
-                    f"save_model: {path} is sharded; save the model before parallelize_module"
-                )
-            yield from self.description.add_quantized(path, module._held())
+            if module.was_transposed:
+                self.description.add_as_floats(f"{path}.weight", module.recipe, module.input_scale)
+                yield f"{path}.weight", module.dequantize(self.model.dtype).T
+            else:
+                yield from self.description.add_quantized(path, module._held())
             own = {} if module.bias is None else {f"{path}.bias": module.bias}
         else:
             module._save_to_state_dict(own, f"{path}." if path else "", True)
@@ -178,10 +131,12 @@ class _Contents:
     def config(self) -> Any:
         config = copy.deepcopy(self.model.config)
         config.architectures, config.dtype = [type(self.model).__name__], self.model.dtype
-        if self.model.all_tied_weights_keys and not self.is_tied:
-            config.tie_word_embeddings = False
-        config.quantization_config = self.description.as_config()
-        vars(config).pop(CAP_KEY, None)
-        if cap := self.description.caps.pop():
-            setattr(config, CAP_KEY, cap)
+        could_tie = self.model.all_tied_weights_keys or self.model._tied_weights_keys is not None
+        if could_tie and not self.is_tied:
+            for each in (config, config.get_text_config()):
+                each.tie_word_embeddings = False
+        remove_quantization(config)
+        for key in (CAP_KEY, FLOATS_KEY, "_is_quantized"):
+            vars(config).pop(key, None)
+        vars(config).update(self.description.config_entries())
         return config

@@ -1,9 +1,10 @@
 """What each format's config says about a layer."""
 
+import copy
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,10 @@ from genai_ops.weights.recipes import BLOCK, FORMATS, Format
 
 CAP_KEY = "genai_ops_activation_scale_ub"
 """In config.json, since compressed-tensors has no place for it."""
+FLOATS_KEY = "genai_ops_stored_as_floats"
+"""In config.json: weights to quantize as they load, since transformers cannot read their codes."""
+MODELOPT_FILE = "hf_quant_config.json"
+_KEYS = ("quantization_config", "compression_config")
 STORABLE = {
     name: row
     for name, row in FORMATS.items()
@@ -32,6 +37,7 @@ def kind_of(row: Format) -> str:
 
 _KINDS = {kind_of(row): kind_of(row) for row in STORABLE.values()}
 _PACKINGS = (*(f"{kind}-quantized" for kind in _KINDS), "naive-quantized")
+_UNROUNDED = ("dense", "fakequant")
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,17 @@ class Scheme:
     block: tuple[int, int] = BLOCK
     cap: float | None = None
     kind: str = "float"
+    may_be_float: bool = False
+    """Whether a weight that has scales may be stored unrounded."""
+
+
+class LayerName(str):
+    """A layer's name in the checkpoint, which also knows the layer in the model."""
+
+    def __new__(cls, stored: str, path: str, module: Any) -> "LayerName":
+        name = super().__new__(cls, stored)
+        vars(name).update(path=path, module=module)
+        return name
 
 
 Schemes = Callable[[str], Scheme | None]
@@ -72,15 +89,17 @@ def _block(value: Any) -> tuple[int, int]:
     return n, k
 
 
-def _cap(value: Any) -> float | None:
+def _cap(value: Any, name: str = "activation_scale_ub") -> float | None:
     if value is not None and (type(value) not in (int, float) or not 0 < value < math.inf):
-        raise ValueError(f"activation_scale_ub is {value!r}, but must be a positive number")
+        raise ValueError(f"{name} is {value!r}, but must be a positive number")
     return value
 
 
 def _compressed_group(group: Config, cap: float | None) -> Scheme:
     weights, inputs = group["weights"], group.get("input_activations")
-    _choice(group, "format", dict.fromkeys((None, *_PACKINGS)))
+    if weights is None:
+        raise KeyError("weights")
+    _choice(group, "format", dict.fromkeys((None, *_PACKINGS, *_UNROUNDED)))
     _require(group, output_activations=None)
     kind = _choice(weights, "type", _KINDS)
     for each in filter(None, (weights, inputs)):
@@ -98,28 +117,51 @@ def _compressed_group(group: Config, cap: float | None) -> Scheme:
 
 
 def _compressed_tensors(config: Config) -> Schemes:
-    _choice(config, "format", dict.fromkeys((*_PACKINGS, "mixed-precision")))
+    from compressed_tensors.quantization import QuantizationConfig
+    from compressed_tensors.utils.match import is_match, match_targets
+    from pydantic import ValidationError
+
+    config = config | (config.get("quantization_config") or {})  # Older writers nest it.
     if config.get("transform_config"):
         raise ValueError("it has a transform_config, which is not supported")
-
-    def pattern(target: str) -> re.Pattern[str]:
-        return re.compile(target[3:] if target.startswith("re:") else re.escape(target) + "$")
-
-    ignored = [pattern(target) for target in config.get("ignore") or ()]
-    groups = [
-        (target, pattern(target), _compressed_group(group, _cap(config.get(CAP_KEY))))
-        for group in config["config_groups"].values()
+    _require(config.get("sparsity_config") or {}, format="dense")
+    known = {key: config[key] for key in QuantizationConfig.model_fields if config.get(key)}
+    try:
+        parsed = QuantizationConfig.model_validate(copy.deepcopy(known)).model_dump(mode="json")
+    except ValidationError as error:
+        first = error.errors()[0]
+        given = (
+            first["input"]
+            if isinstance(first["input"], dict)
+            else {first["loc"][-1]: first["input"]}
+        )
+        where = ", ".join(
+            f"{key} is {value!r}" for key, value in given.items() if value is not None
+        )
+        raise ValueError(f"{first['msg']}, where {where:.400}") from None
+    _choice(parsed, "format", dict.fromkeys((*_PACKINGS, *_UNROUNDED, "mixed-precision")))
+    is_unrounded = parsed["format"] in _UNROUNDED or parsed["quantization_status"] == "frozen"
+    cap, ignore = _cap(config.get(CAP_KEY)), parsed["ignore"] or []
+    by_target = {
+        target: replace(_compressed_group(group, cap), may_be_float=is_unrounded)
+        for group in parsed["config_groups"].values()
         for target in group["targets"]
-    ]
-    groups.sort(key=lambda each: each[0].startswith("re:"))  # A name goes before a pattern.
-    # A target without a dot is a class.
-    classes = (scheme for name, _, scheme in groups if name.isidentifier() and name[0].isupper())
-    by_class = next(classes, None)
+    }
+    for target in (*ignore, *by_target):
+        re.compile(target.removeprefix("re:") if target.startswith("re:") else "")
+    linear = torch.nn.Linear(1, 1, device="meta")
 
     def scheme_of(layer: str) -> Scheme | None:
-        if any(each.match(layer) for each in ignored):
-            return None
-        return next((scheme for _, each, scheme in groups if each.match(layer)), by_class)
+        # Transformers matches a config with the model's names, and vLLM with the checkpoint's.
+        module, names = getattr(layer, "module", None), (getattr(layer, "path", layer), str(layer))
+        module = linear if module is None else module
+        kept = [name for name in names if not is_match(name, module, ignore)]
+        # One that is named goes before one of a class. An expert, say, is stored as a Linear.
+        for kind in (torch.nn.Module(), module, linear):
+            for name in kept:
+                if targets := match_targets(name, kind, by_target):
+                    return by_target[targets[0]]
+        return None
 
     return scheme_of
 
@@ -132,7 +174,12 @@ def _fbgemm(config: Config) -> Schemes:
 def _deepseek(config: Config) -> Schemes:
     inputs = _choice(config, "activation_scheme", {"dynamic": "row", "static": "fixed"}, "dynamic")
     size = config.get("weight_block_size")
-    scheme = Scheme(("block",), inputs, _block(size)) if size else Scheme(("tensor", "row"), inputs)
+    # With no word of the blocks, the scales' shape tells. Transformers then assumes BLOCK.
+    scheme = (
+        Scheme(("block",), inputs, _block(size))
+        if size
+        else Scheme(("tensor", "row", "block"), inputs)
+    )
     return lambda _: scheme
 
 
@@ -169,24 +216,39 @@ def _quark(config: Config) -> Schemes:
 
 _FORMATS = {
     "compressed-tensors": _compressed_tensors,
+    "sparseml": _compressed_tensors,
     "fbgemm_fp8": _fbgemm,
     "fp8": _deepseek,
     "modelopt": _modelopt,
     "quark": _quark,
 }
+METHODS = tuple(_FORMATS)
 
 
 def read(folder: Path) -> Schemes | None:
     """None for a checkpoint that is not quantized."""
-    whole = read_json(path := folder / "config.json")
+    beside = folder / MODELOPT_FILE
+    return of_config(
+        path := folder / "config.json", read_json(path), beside if beside.exists() else None
+    )
+
+
+def quantization_of(whole: Config) -> Any:
+    homes = (whole, whole.get("text_config") or {})
+    return next((home[key] for key in _KEYS for home in homes if home.get(key)), None)
+
+
+def of_config(path: Path, whole: Config, beside: Path | None) -> Schemes | None:
+    """`beside` is ModelOpt's own file."""
     try:
-        key, beside = "quantization_config", folder / "hf_quant_config.json"
-        config = whole.get(key) or (whole.get("text_config") or {}).get(key)
-        if beside.exists() and (config or {}).get("quant_method") in (None, "modelopt"):
+        config = quantization_of(whole)
+        if beside and (config or {}).get("quant_method") in (None, "modelopt"):
             config = read_json(path := beside) | {"quant_method": "modelopt"}
-        if config is None:
-            return None
-        default = "modelopt" if "quant_algo" in config else None
+        if config is None or config.get("quant_method") == "genai_ops":
+            return (lambda _: None) if whole.get(FLOATS_KEY) else None
+        inner = config.get("quantization_config") or config
+        default = "compressed-tensors" if "config_groups" in inner else None
+        default = "modelopt" if "quant_algo" in config else default
         parse = _choice(config, "quant_method", _FORMATS, default)
         return parse(config | {CAP_KEY: whole.get(CAP_KEY)})
     except BadFileError:
@@ -195,6 +257,29 @@ def read(folder: Path) -> Schemes | None:
         raise BadFileError(f"{path}: its quantization has no {error}") from None
     except (ValueError, TypeError, AttributeError, re.error) as error:
         raise BadFileError(f"{path}: its quantization is of an unknown scheme: {error}") from None
+
+
+def remove_quantization(config: Any) -> None:
+    """From a transformers config, whose own quantizer would otherwise run."""
+    for each in (config, config.get_text_config(), config.get_text_config(decoder=True)):
+        for key in _KEYS:
+            vars(each).pop(key, None)
+
+
+def stored_as_floats(folder: Path, model: Any) -> dict[str, tuple[str, float | None]]:
+    """Each one's recipe and fixed input scale, by its name in the checkpoint."""
+    try:
+        return {
+            name: (
+                _choice(each, "recipe", {key: key for key in FORMATS}),
+                _cap(each.get("input_scale"), "input_scale"),
+            )
+            for name, each in (getattr(model.config, FLOATS_KEY, None) or {}).items()
+        }
+    except (ValueError, AttributeError) as error:
+        raise BadFileError(
+            f"{folder / 'config.json'}: its {FLOATS_KEY} is wrong: {error}"
+        ) from None
 
 
 def require_float(folder: Path) -> None:

@@ -1,29 +1,21 @@
-"""A transformers model with no weights yet."""
+"""A checkpoint's transformers config, and its model with no weights yet."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from genai_ops.checkpoints.schemes import remove_quantization
 from genai_ops.runtime.files import BadFileError
 
 
-def build(folder: Path, dtype: torch.dtype | None, device: torch.device) -> Any:
-    """What a checkpoint holds is on the meta device. The rest, such as RoPE's angles, is real."""
-    import transformers
-
+@contextmanager
+def _blaming_the_config(folder: Path) -> Iterator[None]:
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        for each in (config, config.get_text_config()):
-            vars(each).pop("quantization_config", None)
-        kind = getattr(transformers, (config.architectures or [""])[0], None)
-        is_a_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-        make = kind._from_config if is_a_model else transformers.AutoModelForCausalLM.from_config  # type: ignore[union-attr]
-        if dtype is None:
-            is_kept = config.dtype in (torch.float16, torch.float32)
-            dtype = config.dtype if is_kept else torch.bfloat16
-        with torch.device("meta"):
-            model = make(config, dtype=dtype)
+        yield
     except MemoryError:
         raise
     except Exception as error:  # Each model checks its config in its own way.
@@ -31,16 +23,53 @@ def build(folder: Path, dtype: torch.dtype | None, device: torch.device) -> Any:
         raise BadFileError(
             f"{folder / 'config.json'}: transformers cannot build it: {reason}"
         ) from error
-    for module in model.modules():
-        module._is_hf_initialized = False
-        for name in module._non_persistent_buffers_set:
-            if (buffer := module._buffers.get(name)) is not None:
-                module._buffers[name] = torch.zeros_like(buffer, device=device)
-    with torch.random.fork_rng(devices=[]):
-        model.initialize_weights()
-    if model.can_generate() and (path := folder / "generation_config.json").exists():
-        try:
-            model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-        except (OSError, ValueError, TypeError) as error:
-            raise BadFileError(f"{path}: {error}") from error
+
+
+def read_config(
+    folder: Path, config: Any = None, trust_remote_code: bool = False, **options: Any
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The model's class, its config as a float model's, and the options that are left."""
+    import transformers
+
+    with _blaming_the_config(folder):
+        if not isinstance(config, transformers.PreTrainedConfig):
+            config, options = transformers.AutoConfig.from_pretrained(
+                config or folder,
+                return_unused_kwargs=True,
+                trust_remote_code=trust_remote_code,
+                **options,
+            )
+            options.pop("name_or_path", None)
+        remove_quantization(config := copy.deepcopy(config))
+        kind = getattr(transformers, (config.architectures or [""])[0], None)
+    is_a_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    if not is_a_model or (trust_remote_code and getattr(config, "auto_map", None)):
+        kind = transformers.AutoModelForCausalLM
+    return kind, config, options | {"trust_remote_code": trust_remote_code}
+
+
+def dtype_of(config: Any) -> torch.dtype:
+    return config.dtype if config.dtype in (torch.float16, torch.float32) else torch.bfloat16
+
+
+def generation_config(folder: Path) -> Any:
+    """None if there is none. Transformers would pass over one that is damaged."""
+    import transformers
+
+    if not (path := folder / "generation_config.json").exists():
+        return None
+    try:
+        return transformers.GenerationConfig.from_pretrained(folder)
+    except (OSError, ValueError, TypeError) as error:
+        raise BadFileError(f"{path}: {error}") from error
+
+
+def build(folder: Path, dtype: torch.dtype | None, device: torch.device) -> Any:
+    """Its tensors are on the meta device, until `Loader` fills them on `device`."""
+    kind, config, _ = read_config(folder)
+    make = getattr(kind, "_from_config", None) or kind.from_config
+    with _blaming_the_config(folder), torch.device("meta"):
+        model = make(config, dtype=dtype or dtype_of(config))
+    if model.can_generate():
+        model.generation_config = generation_config(folder) or model.generation_config
     return model.eval().requires_grad_(False)

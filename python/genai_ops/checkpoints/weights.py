@@ -1,16 +1,32 @@
 """One layer's quantized weight and its scales, from whichever shards hold them."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from genai_ops.checkpoints.files import Tensors
 from genai_ops.checkpoints.schemes import STORABLE, Scheme, kind_of
+from genai_ops.nn.shares import Share
 from genai_ops.ops.fakes import count_blocks
-from genai_ops.weights.recipes import QuantizedWeight, scale_shape
+from genai_ops.ops.linear import per_element
+from genai_ops.runtime.dtypes import FLOAT_DTYPES
+from genai_ops.weights.recipes import QuantizedWeight, format_of, scale_shape
 
 _E8M0_NAN = 255
+_WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight")
+_INPUT_SCALES = ("input_scale", "activation_scale", "act_scale", "qscale_act")
+
+
+def scale_name(tensors: Tensors, layer: str, names: tuple[str, ...] = _WEIGHT_SCALES) -> str:
+    return next((f"{layer}.{name}" for name in names if f"{layer}.{name}" in tensors.entries), "")
+
+
+def read_share(tensors: Tensors, name: str, share: Share | None) -> Tensor:
+    if share is None or share.runs == Share.whole(*tensors.entries[name].shape).runs:
+        return tensors.read(name)
+    return share.gather(partial(tensors.read, name))
 
 
 @dataclass
@@ -24,12 +40,10 @@ class StoredWeight:
     def __post_init__(self) -> None:
         entries, layer, scheme = self.tensors.entries, self.layer, self.scheme
         self.codes = f"{layer}.weight"
-        names = [f"{self.codes}_scale_inv", f"{self.codes}_scale"]
-        self.scale = next((name for name in names if name in entries), "")
+        self.scale = scale_name(self.tensors, layer)
         if not self.scale:
-            raise self.tensors.error(
-                self.codes, f"is quantized, but both {' and '.join(names)} are missing"
-            )
+            names = " and ".join(f"{layer}.{name}" for name in _WEIGHT_SCALES[:2])
+            raise self.tensors.error(self.codes, f"is quantized, but both {names} are missing")
         n, k = entries[self.codes].shape
         down, along = count_blocks(scheme.block, n, k)
         shapes = {
@@ -45,7 +59,8 @@ class StoredWeight:
                 self.scale, f"has shape {list(shape)}, but a weight of {[n, k]} needs {wanted}"
             )
         self.recipe = self._closest_recipe()
-        self.input_scale = f"{layer}.input_scale" if scheme.inputs == "fixed" else ""
+        fixed = scale_name(self.tensors, layer, _INPUT_SCALES) or f"{layer}.{_INPUT_SCALES[0]}"
+        self.input_scale = fixed if scheme.inputs == "fixed" else ""
         if self.input_scale and self.input_scale not in entries:
             raise self.tensors.error(
                 self.codes, f"takes static inputs, but {self.input_scale} is missing"
@@ -91,16 +106,28 @@ class StoredWeight:
             raise self.tensors.error(name, f"holds {values[~is_good][0].item()}, which is no scale")
         return values
 
-    def read(self) -> QuantizedWeight:
+    def read(self, share: Share | None = None) -> QuantizedWeight:
         for name in self.zero_points:
             if self.tensors.read(name).float().any():
                 raise self.tensors.error(
                     name, "is not zero, and only symmetric quantization is supported"
                 )
-        codes, scheme, recipe = self.tensors.read(self.codes), self.scheme, self.recipe
-        shape = scale_shape(recipe, len(codes), codes.shape[1], scheme.block)
+        codes, scheme, recipe = (
+            read_share(self.tensors, self.codes, share),
+            self.scheme,
+            self.recipe,
+        )
+        n, k = self.tensors.entries[self.codes].shape
+        shape, row = scale_shape(recipe, n, k, scheme.block), format_of(recipe, scheme.block)
         scale = self._values(self.scale, True)
         scale = scale.reshape(shape if self.by == "block" else (-1, 1)).expand(shape).contiguous()
+        if share:
+            of_scales = share.of_the_scales(self.codes, row.block, (n, k))
+            scale = of_scales.gather(scale.__getitem__).contiguous()
+        if codes.dtype in FLOAT_DTYPES:  # The writer has chosen the scales, and left the rounding.
+            largest, per_code = row.largest_code, per_element(scale, row.block, *codes.shape)
+            codes = (codes.float() / per_code).nan_to_num(0).clamp(-largest, largest)
+            codes = (codes if row.is_fp8 else codes.round()).to(row.element)
         fixed = self._values(self.input_scale, False).reshape(1) if self.input_scale else None
         cap = None if scheme.cap is None else scale.new_tensor([scheme.cap])
         return QuantizedWeight(codes, scale, recipe, scheme.block, fixed, cap)

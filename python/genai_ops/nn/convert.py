@@ -104,14 +104,18 @@ def is_quantized(module: nn.Module) -> bool:
 
 
 def quantized_elements(model: nn.Module) -> int:
-    """How many weights are held as codes, which are no parameters to torch."""
+    """How many weights are held as codes, which are no parameters to torch. All ranks count."""
     return sum(
-        each.weight.numel()
-        if isinstance(each, Projection)
-        else each.in_features * each.out_features
+        getattr(each, "whole_elements", 0) or _own_elements(each)
         for each in model.modules()
-        if isinstance(each, QuantizedLinear | Projection)
+        if isinstance(each, QuantizedLinear | Fp8Experts)
     )
+
+
+def _own_elements(layer: nn.Module) -> int:
+    if isinstance(layer, QuantizedLinear):
+        return layer.in_features * layer.out_features
+    return sum(each.weight.numel() for each in layer.children() if isinstance(each, Projection))
 
 
 def in_units(size: float) -> str:
@@ -127,7 +131,7 @@ class Tally:
 
     def add(self, floats: nn.Module, layer: nn.Module) -> None:
         self.layers += 1
-        self.before += quantized_elements(layer) * next(floats.parameters()).itemsize
+        self.before += _own_elements(layer) * next(floats.parameters()).itemsize
         self.after += sum(each.nbytes for each in layer.buffers())
 
     def report(self, skipped: int) -> None:

@@ -1,19 +1,21 @@
 """Tensor parallelism for `QuantizedLinear`, through torch's `parallelize_module`.
 
 These take the arguments of torch's styles of the same names, and leave other layers to those.
+A model that transformers spreads by its own plan has the classes whose names end in Share.
 """
 
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
+from genai_ops.nn.experts import Fp8Experts
 from genai_ops.nn.linear import Fp8Linear, QuantizedLinear
+from genai_ops.nn.shares import Share, beside_the_largest
+from genai_ops.ops.derivatives import without_a_gradient
 from genai_ops.ops.linear import _quantized_linear
-from genai_ops.runtime import core
 
 __all__ = ["ColwiseParallel", "RowwiseParallel"]
 _N, _K = 0, 1
@@ -45,16 +47,38 @@ def partial_sums(layer: QuantizedLinear, input: Tensor, group: Any) -> Tensor:
     return y.view(*input.shape[:-1], n)
 
 
-def beside_the_largest(x: Tensor, groups: list[Any]) -> Tensor:
-    """Adds columns with each row's largest magnitude on any rank.
+class _AsAShare(nn.Module):
+    """One rank's part of a layer, inside the `forward` that transformers has wrapped around it."""
 
-    Beside those, a part of a matrix gets the scales and codes that one process would give it.
-    """
-    largest = x.abs().amax(1, keepdim=True).float()
-    for group in groups:
-        distributed.all_reduce(largest, distributed.ReduceOp.MAX, group)
-    tail = F.pad(largest.to(x.dtype), (0, core.BLOCK_DEPTH_UNIT - 1))  # It keeps rows aligned.
-    return torch.cat([x, tail], 1)
+    share: Share
+
+    def forward(self, *inputs: Tensor, **options: Any) -> Tensor:
+        y: Tensor
+        if isinstance(self, QuantizedLinear) and (groups := self.share.groups[_K]):
+            y = partial_sums(self, inputs[0], groups[0]).to(inputs[0].dtype)
+        else:
+            y = super().forward(*inputs, **options)
+        # Transformers does not sum every such layer's input gradient over the ranks.
+        return without_a_gradient("a layer of a tensor-parallel model", y.detach(), {"input": y})
+
+
+class LinearShare(_AsAShare, QuantizedLinear):
+    pass
+
+
+class Fp8LinearShare(_AsAShare, Fp8Linear):
+    pass
+
+
+class ExpertsShare(_AsAShare, Fp8Experts):
+    pass
+
+
+def as_a_share(layer: nn.Module, floats: nn.Module, share: Share) -> None:
+    kinds = {QuantizedLinear: LinearShare, Fp8Linear: Fp8LinearShare, Fp8Experts: ExpertsShare}
+    layer.__class__ = kinds[type(layer)]  # type: ignore[assignment]
+    whole = sum(each.numel() for each in floats.parameters() if each.dim() > 1)
+    vars(layer).update(share=share, whole_elements=whole)
 
 
 class ShardedLinear(QuantizedLinear):

@@ -18,6 +18,10 @@ BLOCK = (core.GROUPWISE_SIDE, core.GROUPWISE_SIDE)
 INPUT_SCALES = ("input_scale", "input_scale_ub")
 
 
+def _largest(dtype: torch.dtype) -> float:
+    return (torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)).max
+
+
 @dataclass(frozen=True)
 class Format:
     element: torch.dtype
@@ -45,10 +49,13 @@ class Format:
         return self.activations not in FLOAT_DTYPES
 
     @property
+    def largest_code(self) -> float:
+        return _largest(self.element)
+
+    @property
     def largest_input(self) -> float:
         """The largest code of a quantized input."""
-        dtype = self.activations if self.quantizes_input else self.element
-        return (torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)).max
+        return _largest(self.activations if self.quantizes_input else self.element)
 
     def unclipped(self, x: Tensor, fixed: Tensor | None, cap: Tensor | None) -> Tensor:
         """`x`, with no gradient where a fixed scale or a cap clips it."""

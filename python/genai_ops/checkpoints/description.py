@@ -1,0 +1,131 @@
+"""What a checkpoint's config says of its layers, in compressed-tensors' terms."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from genai_ops.checkpoints.names import Names
+from genai_ops.checkpoints.schemes import CAP_KEY, FLOATS_KEY, STORABLE, kind_of
+from genai_ops.weights.recipes import FORMATS, Block, QuantizedWeight
+
+
+def _strategy(block: Block, by_row: str) -> dict[str, Any]:
+    rows, depth = block
+    if not depth:
+        return {"strategy": by_row if rows else "tensor"}
+    if rows == 1 and by_row == "token":
+        return {"strategy": "group", "group_size": depth}
+    return {"strategy": "block", "block_structure": block}
+
+
+def _scheme_of(weight: QuantizedWeight) -> dict[str, Any]:
+    row, is_dynamic = weight.format, weight.input_scale is None
+    element = {"num_bits": row.bits, "type": kind_of(row), "symmetric": True}
+    inputs = element | _strategy(row.activation_block if is_dynamic else (0, 0), "token")
+    has_inputs = row.quantizes_input or not is_dynamic
+    return {
+        "format": f"{kind_of(row)}-quantized",
+        "weights": element | _strategy(row.block, "channel") | {"dynamic": False},
+        "input_activations": inputs | {"dynamic": is_dynamic} if has_inputs else None,
+    }
+
+
+class Description:
+    """Builds a checkpoint's `quantization_config`, from each layer that it is told of."""
+
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.layers: dict[str, dict[str, None]] = {}
+        """By their scheme's JSON."""
+        self.ignored: list[str] = []
+        self.caps: set[float | None] = set()
+        self.floats: dict[str, dict[str, Any]] = {}
+        self.unreadable: list[str] = []
+        """Why transformers cannot read the checkpoint."""
+
+    def _spellings(self, layer: str) -> list[str]:
+        """Transformers matches a config with its own names, and vLLM with the checkpoint's."""
+        stored = self.names.in_a_checkpoint(f"{layer}.weight").removesuffix(".weight")
+        return list(dict.fromkeys([stored, layer]))
+
+    def add_float(self, layer: str) -> None:
+        self.ignored += self._spellings(layer)
+
+    def add_as_floats(self, weight: str, recipe: str, input_scale: Tensor | None) -> None:
+        """A quantized layer whose weight is stored in floats."""
+        fixed = {} if input_scale is None else {"input_scale": input_scale.item()}
+        self.floats[self.names.in_a_checkpoint(weight)] = {"recipe": recipe} | fixed
+
+    def add_experts(self, path: str, recipe: str) -> None:
+        if FORMATS[recipe].is_blocked:
+            self.unreadable.append(f"it does not apply block scales to experts such as {path}")
+        elif not self.names.spelling_of(path):
+            self.unreadable.append(f"it reads experts such as {path} only as one float tensor")
+
+    def warn(self, caller: str, model: Any) -> None:
+        from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION as patched
+
+        for kind in sorted({type(each).__name__ for each in model.modules()} & patched.keys()):
+            if "compressed-tensors" in patched[kind]["quantization_methods"]:
+                self.unreadable.append(f"it wants each expert of {kind} as a layer of its own")
+        if self.unreadable:
+            warnings.warn(
+                f"{caller}: transformers cannot read this checkpoint alone, since "
+                f"{self.unreadable[0]}; use load_model, or compat.install_in_transformers()",
+                stacklevel=4,
+            )
+        if self.floats:
+            warnings.warn(
+                f"{caller}: {len(self.floats)} weights, such as {next(iter(self.floats))}, take as "
+                "much room as floats, the only form in which transformers reads them; genai_ops "
+                "quantizes them as they load",
+                stacklevel=4,
+            )
+
+    def add_quantized(self, layer: str, weight: QuantizedWeight) -> Iterator[tuple[str, Tensor]]:
+        """Gives the layer's tensors."""
+        if weight.recipe not in STORABLE:
+            raise ValueError(
+                f"save_model: {layer} has the {weight.recipe} recipe, which cannot be saved"
+            )
+        if weight.codes.dtype != weight.format.element:
+            raise ValueError(
+                f"save_model: {layer}.weight is {weight.codes.dtype}, "
+                f"but the format holds only {str(weight.format.element).removeprefix('torch.')}"
+            )
+        targets = self.layers.setdefault(json.dumps(_scheme_of(weight)), {})
+        targets.update(dict.fromkeys(self._spellings(layer)))
+        self.caps.add(None if weight.input_scale_ub is None else weight.input_scale_ub.item())
+        if len(self.caps) > 1:
+            raise ValueError(
+                f"save_model: {layer}.input_scale_ub differs from other layers', "
+                "and the format holds one"
+            )
+        yield f"{layer}.weight", weight.codes
+        yield f"{layer}.weight_scale", weight.scale if any(weight.format.block) else weight.scale[0]
+        if weight.input_scale is not None:
+            yield f"{layer}.input_scale", weight.input_scale
+
+    def config_entries(self) -> dict[str, Any]:
+        entries = {CAP_KEY: next(iter(self.caps), None), FLOATS_KEY: self.floats}
+        entries["quantization_config"] = self.as_config() if self.layers else None  # type: ignore[assignment]
+        return {key: value for key, value in entries.items() if value}
+
+    def as_config(self) -> dict[str, Any]:
+        schemes = sorted(self.layers, key=lambda scheme: -len(self.layers[scheme]))
+        groups = {
+            f"group_{index}": {"targets": list(self.layers[scheme]) if index else ["Linear"]}
+            | json.loads(scheme)
+            for index, scheme in enumerate(schemes)
+        }
+        formats = {group["format"] for group in groups.values()}
+        return {
+            "quant_method": "compressed-tensors",
+            "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+            "quantization_status": "compressed",
+            "config_groups": groups,
+            "ignore": list(dict.fromkeys(self.ignored)),
+        }

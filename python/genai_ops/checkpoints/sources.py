@@ -1,0 +1,139 @@
+"""Where a model's tensor is in a checkpoint. Reading one takes only a rank's share."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from genai_ops.checkpoints.files import Tensors
+from genai_ops.checkpoints.weights import StoredWeight, read_share
+from genai_ops.nn.shares import Share
+from genai_ops.ops.linear import per_element
+from genai_ops.weights.recipes import QuantizedWeight
+
+Value = Tensor | QuantizedWeight
+
+
+class Source(Protocol):
+    def read(self, share: Share) -> Value: ...
+
+
+@dataclass
+class StoredFloats:
+    tensors: Tensors
+    name: str
+
+    def read(self, share: Share) -> Tensor:
+        return read_share(self.tensors, self.name, share)
+
+
+@dataclass
+class _InAStack:
+    stack: Any
+    expert: int
+    first_row: int
+
+    def read(self, share: Share) -> Tensor:
+        return self.stack.read(share.in_a_stack(self.expert, self.first_row))[0]
+
+
+@dataclass
+class Experts:
+    """A stack of the model's, from one tensor for each of its projections and experts."""
+
+    parts: list[list[Source]]
+
+    @classmethod
+    def of(cls, source: Source, projections: int, shape: torch.Size) -> "Experts":
+        if isinstance(source, cls):
+            return source
+        firsts = range(0, shape[1], shape[1] // projections)
+        return cls([[_InAStack(source, each, row) for each in range(shape[0])] for row in firsts])
+
+    def shares(self, share: Share, rows: int) -> list[tuple[list[Source], Share]]:
+        """For each projection, the experts that the rank holds, and its share of each."""
+        step = rows // len(self.parts)
+        return [
+            (
+                [part[index] for run in share.runs[0] for index in run],
+                share.of_an_expert(range(place * step, (place + 1) * step)),
+            )
+            for place, part in enumerate(self.parts)
+        ]
+
+
+@dataclass
+class Rearranged:
+    """Tensors that one of transformers' converters splits, joins or permutes."""
+
+    model: Any
+    converter: Any
+    first: str
+    """The name of its first result."""
+    inputs: list[tuple[str, str, StoredFloats | StoredWeight]]
+    """Each with its name in the checkpoint, and the converter's pattern that it matches."""
+
+    def _convert(self, tensors: list[Tensor]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self.converter)
+        for (name, pattern, _), tensor in zip(self.inputs, tensors, strict=True):
+            converter.add_tensor(self.first, name, pattern, tensor)
+        results = converter.convert(self.first, model=self.model, config=self.model.config)
+        return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
+
+    @cached_property
+    def _results(self) -> dict[str, Value]:
+        values = [
+            source.read(Share.whole(*source.tensors.entries[name].shape))
+            for name, _, source in self.inputs
+        ]
+        weights = [each for each in values if isinstance(each, QuantizedWeight)]
+        forms = {(each.recipe, each.block_size, each.codes.dtype) for each in weights}
+        if len(weights) < len(values) or len(forms) > 1:
+            return {**self._convert([as_floats(each, torch.float32) for each in values])}
+        # The codes and each one's scale go the same way, so nothing is rounded again.
+        codes = self._convert([each.codes for each in weights])
+        scales = self._convert(
+            [
+                per_element(each.scale, each.format.block, *each.codes.shape).expand_as(each.codes)
+                for each in weights
+            ]
+        )
+        fixed = [each.input_scale for each in weights if each.input_scale is not None]
+        like = weights[0]._replace(input_scale=max(fixed, key=float, default=None))
+        return {name: _requantized(codes[name], scales[name], like) for name in codes}
+
+    def result(self, name: str) -> Source:
+        return InMemory(name, lambda: self._results[name])
+
+
+def _requantized(codes: Tensor, scales: Tensor, like: QuantizedWeight) -> Value:
+    """Floats, if the scales no longer lie in blocks."""
+    for recipe in (like.recipe, "rowwise") if codes.dim() == 2 else ():
+        (rows, depth), (n, k) = like._replace(recipe=recipe).format.block, codes.shape
+        scale = scales[:: rows or n, :: depth or k].contiguous()
+        if (per_element(scale, (rows, depth), n, k) == scales).all():
+            return like._replace(codes=codes, scale=scale, recipe=recipe)
+    return codes.float() * scales
+
+
+@dataclass
+class InMemory:
+    name: str
+    get: Callable[[], Value]
+
+    def read(self, share: Share) -> Value:
+        if isinstance(value := self.get(), Tensor):
+            return share.gather(value.__getitem__)
+        of_scales = share.of_the_scales(self.name, value.format.block, value.codes.shape)
+        return value._replace(
+            codes=share.gather(value.codes.__getitem__),
+            scale=of_scales.gather(value.scale.__getitem__).contiguous(),
+        )
+
+
+def as_floats(value: Value, dtype: torch.dtype) -> Tensor:
+    return value.to(dtype) if isinstance(value, Tensor) else value.dequantize(dtype)

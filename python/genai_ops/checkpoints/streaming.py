@@ -1,0 +1,173 @@
+"""Builds each quantized layer as transformers reaches its weight, and swaps them in at the end.
+
+Until then the float modules stay in the model, since transformers' code for devices, ranks and
+initialization is written for those. Their weights take no memory.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from genai_ops.checkpoints.sources import Experts, Source, Value, as_floats
+from genai_ops.nn.convert import Tally, standing_in
+from genai_ops.nn.experts import Fp8Experts, Projection, is_fused_experts, recipe_for_experts
+from genai_ops.nn.floats import is_conv1d, is_linear
+from genai_ops.nn.linear import check_weight, linear_type
+from genai_ops.nn.shares import Share
+from genai_ops.runtime.files import BadFileError
+from genai_ops.weights.recipes import QuantizedWeight
+
+
+def weight_names(path: str, module: nn.Module) -> list[str]:
+    parts = ["weight"] if is_linear(module) else ["gate_up_proj", "down_proj"]
+    return [f"{path}.{part}" for part in parts]
+
+
+def _on(device: Any, weight: QuantizedWeight) -> QuantizedWeight:
+    parts: Any = (each.to(device) if isinstance(each, Tensor) else each for each in weight)
+    return QuantizedWeight(*parts)
+
+
+def _local(tensor: Any) -> Any:
+    return tensor.to_local() if hasattr(tensor, "placements") else tensor
+
+
+class _Forward:
+    """Set on a float module before transformers wraps its `forward`, and later pointed at ours."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.target = partial(type(module).forward, module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.target(*args, **kwargs)
+
+
+class Stream:
+    def __init__(self, caller: str, model: Any, recipes: dict[str, str]) -> None:
+        """`recipes` names each layer to quantize, with "" for one whose weight comes quantized."""
+        self.caller, self.model, self.recipes = caller, model, recipes
+        self._parts: dict[str, Any] = {}
+        """By the name of the float weight: its layer, or its projections."""
+        self._shares: dict[str, Share] = {}
+        self._forwards = {path: _Forward(model.get_submodule(path)) for path in recipes}
+        for path, forward in self._forwards.items():
+            vars(model.get_submodule(path))["forward"] = forward
+
+    def load(self, name: str, source: Source, device: Any) -> Tensor | None:
+        """Gives floats for transformers to hold, or None once the weight is held quantized."""
+        path, _, part = name.rpartition(".")
+        module = self.model.get_submodule(path)
+        like = getattr(module, part)
+        share, is_ours = Share.of(like), path in self.recipes and part != "bias"
+        if is_ours and is_fused_experts(module):
+            self._parts[name] = list(self._projections(name, source, like, device))
+        elif isinstance(source, Experts):
+            return self._stacked(name, source, like).to(device)
+        else:
+            value = source.read(share)
+            if not is_ours or (isinstance(value, Tensor) and not self.recipes[path]):
+                return self._floats(value, like).to(device)
+            if is_conv1d(module) and isinstance(value, Tensor):
+                value, share = value.T.contiguous(), share.T
+            weight = self._quantized(name, value, self.recipes[path], share, like, device)
+            self._parts[name] = linear_type(weight.recipe)._holding(weight, None)
+        self._shares[name] = share
+        empty = torch.zeros((), dtype=like.dtype, device=device).expand(like.shape)
+        module._parameters[part] = nn.Parameter(empty, requires_grad=False)
+        module._parameters[part]._is_hf_initialized = True
+        return None
+
+    def _floats(self, value: Value, like: Tensor) -> Tensor:
+        if isinstance(value, QuantizedWeight):
+            warnings.warn(
+                f"{self.caller}: quantized weights of layers that cannot run quantized are "
+                "widened; see genai_ops.skipped_layers",
+                stacklevel=1,
+            )
+        return as_floats(value, like.dtype)
+
+    def _stacked(self, name: str, source: Experts, like: Tensor) -> Tensor:
+        parts = [
+            torch.stack([self._floats(each.read(share), like) for each in experts])
+            for experts, share in source.shares(Share.of(like), like.shape[1])
+        ]
+        return torch.cat(parts, 1)
+
+    def _quantized(
+        self, name: str, value: Value, recipe: str, share: Share, like: Tensor, device: Any
+    ) -> QuantizedWeight:
+        if isinstance(value, QuantizedWeight):
+            return _on(device, value)
+        check_weight(self.caller, name, value := value.to(device, like.dtype))
+        return share.quantize(recipe, value)
+
+    def _projections(
+        self, name: str, source: Source, like: Tensor, device: Any
+    ) -> Iterator[Projection]:
+        recipe = self.recipes[name.rpartition(".")[0]]
+        recipe = recipe and recipe_for_experts(recipe)
+        stack = Experts.of(source, 1 if name.endswith("down_proj") else 2, like.shape)
+        for experts, share in stack.shares(Share.of(like), like.shape[1]):
+            weights = (
+                self._quantized(name, each.read(share), recipe, share, like, device)
+                for each in experts
+            )
+            try:
+                yield Projection(len(experts), weights)
+            except BadFileError:
+                raise
+            except ValueError as error:
+                raise BadFileError(f"{name}: {error}") from None
+
+    def finish(self, names_of: Callable[[nn.Module], list[str]]) -> Tally:
+        tally = Tally()
+        for path, recipe in self.recipes.items():
+            floats = self.model.get_submodule(path)
+            names = weight_names(path, floats)
+            for name in names:
+                if recipe and name not in self._parts:  # Transformers has read it, or tied it.
+                    weight = self.model.get_parameter(name)
+                    self.load(name, _Held(weight), weight.device)
+            if (wrapped := vars(floats).pop("forward")) is self._forwards[path]:
+                wrapped = None
+            if names[0] not in self._parts:
+                vars(floats).update({"forward": wrapped} if wrapped else {})
+                continue
+            if is_linear(floats):
+                layer = standing_in(self._parts[names[0]], floats, _local(floats.bias))
+            else:
+                projections = [each for name in names for each in self._parts[name]]
+                layer = Fp8Experts(projections, floats.act_fn).eval()
+            if any(self._shares[names[0]].groups) or hasattr(floats, "_is_hooked"):
+                from genai_ops.nn.parallel import as_a_share
+
+                as_a_share(layer, floats, self._shares[names[0]])
+            tally.add(floats, layer)
+            for name in names_of(floats):
+                self.model.set_submodule(name, layer)
+            floats._parameters = {"bias": None}
+            if wrapped and (hasattr(floats, "_is_hooked") or hasattr(floats, "_hf_hook")):
+                self._forwards[path].target = partial(type(layer).forward, layer)
+                vars(floats)["_hf_quantized_needs_local_tp"] = True
+                vars(layer)["forward"] = wrapped
+        return tally
+
+
+class _Held:
+    """A parameter that is in the model already, as this rank's share."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._local, self._share = _local(weight.detach()), Share.of(weight)
+
+    def read(self, share: Share) -> Tensor:
+        def within(dim: int, part: slice) -> slice:
+            start = sum(
+                min(max(part.start - run.start, 0), len(run)) for run in self._share.runs[dim]
+            )
+            return slice(start, start + part.stop - part.start)
+
+        return share.gather(lambda parts: self._local[tuple(map(within, range(len(parts)), parts))])

@@ -1,0 +1,40 @@
+"""PEFT's LoRA layer, over a `QuantizedLinear`. Importing this imports PEFT."""
+
+import warnings
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear
+
+# The others read the base's weight, or rewrite it.
+_INITS = (True, False, "gaussian", "orthogonal", "eva")
+
+
+class LoraLinear(Linear):
+    def __init__(self, base_layer: Any, *args: Any, **options: Any) -> None:
+        if vars(base_layer).keys() & {"mesh", "share"}:
+            raise ValueError("LoRA: a quantized layer that is sharded takes no adapter")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Unsupported layer type")
+            super().__init__(base_layer, *args, **options)
+
+    def update_layer(self, *args: Any, config: Any, **options: Any) -> None:  # type: ignore[override]
+        if config.init_lora_weights not in _INITS:
+            raise ValueError(
+                f"LoRA: init_lora_weights is {config.init_lora_weights!r}, "
+                f"but over a quantized layer it must be one of {_INITS}"
+            )
+        variant = self.resolve_lora_variant(config=config)
+        if variant is not None and not config.alora_invocation_tokens:
+            raise ValueError(f"LoRA: {type(variant).__name__} does not run over a quantized layer")
+        super().update_layer(*args, config=config, **options)
+
+    def _get_base_layer_device_and_dtype(self, base_layer: Any) -> tuple[Any, Any]:
+        """For the adapter, which would otherwise be cast to FP8."""
+        return base_layer.weight_scale.device, base_layer.float_dtype or torch.float32
+
+    def merge(self, *_: Any, **__: Any) -> None:
+        raise NotImplementedError(
+            "LoRA: merging into a quantized layer would round most of the adapter away; "
+            "merge it into the float model, and quantize that"
+        )

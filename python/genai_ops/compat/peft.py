@@ -1,0 +1,100 @@
+"""Lets PEFT put LoRA adapters on quantized layers, whichever of the two is imported first.
+
+PEFT picks an adapter by its layer's class, and has no registry for new ones. Nothing changes for
+any other layer.
+"""
+
+import copy
+import functools
+import importlib.util
+import sys
+import warnings
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from genai_ops.nn import Fp8Experts, QuantizedLinear
+
+
+def support_peft() -> None:
+    if "peft" in sys.modules and not getattr(sys.modules["peft"].__spec__, "_initializing", False):
+        _extend_peft()
+    else:
+        sys.meta_path.insert(0, _OnImport())
+
+
+class _OnImport:
+    """Waits for PEFT, which takes seconds to import."""
+
+    is_searching = False
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        if name != "peft" or self.is_searching:
+            return None
+        self.is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self.is_searching = False
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                _extend_peft()
+
+            spec.loader = copy.copy(spec.loader)
+            vars(spec.loader)["exec_module"] = exec_module
+        return spec
+
+
+def _extend_peft() -> None:
+    try:
+        from peft.tuners import tuners_utils
+        from peft.tuners.lora import model as lora
+
+        from genai_ops.compat.lora import LoraLinear
+
+        dispatch, include = lora.dispatch_default, tuners_utils._maybe_include_all_linear_layers
+    except (ImportError, AttributeError) as error:
+        warnings.warn(f"genai_ops cannot add its layers to this PEFT: {error}", stacklevel=1)
+        return
+
+    @functools.wraps(dispatch)
+    def dispatch_default(target: Any, adapter_name: str, *args: Any, **options: Any) -> Any:
+        base = target.get_base_layer() if hasattr(target, "get_base_layer") else target
+        if isinstance(base, QuantizedLinear) and options.get("parameter_name") is None:
+            return LoraLinear(target, adapter_name, *args, **options)
+        return dispatch(target, adapter_name, *args, **options)
+
+    @functools.wraps(include)
+    def include_all_linear_layers(config: Any, model: Any) -> Any:
+        targets = getattr(config, "target_modules", None)
+        _refuse_experts(config, model)
+        config = include(config, model)
+        if isinstance(targets, str) and targets.lower() == "all-linear":
+            head = getattr(model, "get_output_embeddings", lambda: None)()
+            config.target_modules |= {
+                name
+                for name, layer in model.named_modules()
+                if isinstance(layer, QuantizedLinear) and layer is not head
+                if not name.endswith(".base_layer")
+            }
+        return config
+
+    lora.dispatch_default = dispatch_default
+    tuners_utils._maybe_include_all_linear_layers = include_all_linear_layers
+
+
+def _refuse_experts(config: Any, model: Any) -> None:
+    """PEFT would find no such parameter, and pass over that part of an adapter."""
+    targets = getattr(config, "target_parameters", None) or ()
+    for name, layer in model.named_modules() if targets else ():
+        parameters = (f".{name}.{part}" for part in ("gate_up_proj", "down_proj"))
+        if isinstance(layer, Fp8Experts) and any(
+            each.endswith(f".{target}") for each in parameters for target in targets
+        ):
+            raise ValueError(
+                f"the adapter targets {name}, but quantized experts take none; "
+                "put 'experts' in skip, or leave them out of the adapter"
+            )

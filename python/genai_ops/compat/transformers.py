@@ -1,0 +1,70 @@
+"""Makes transformers run quantized checkpoints on our kernels."""
+
+import functools
+import inspect
+import warnings
+from pathlib import Path
+from typing import Any
+
+from genai_ops.checkpoints import schemes
+from genai_ops.runtime.files import BadFileError
+
+
+def install_in_transformers() -> None:
+    """From now on, `from_pretrained` and `pipeline` load each format that `load_model` does.
+
+    Float checkpoints, other formats and calls with another `quantization_config` load as before.
+    """
+    from transformers import modeling_utils
+
+    from genai_ops.checkpoints.quantizer import GenAIOpsConfig
+
+    # Its registries refuse a method that it has itself, and cannot tell FP8 from INT4 within one.
+    theirs = modeling_utils.get_hf_quantizer  # type: ignore[attr-defined]
+    if getattr(theirs, "is_genai_ops", False):
+        return
+
+    @functools.wraps(theirs)
+    def get_hf_quantizer(config: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("gguf_file") and (given is None or isinstance(given, GenAIOpsConfig)):
+            frame = inspect.currentframe()
+            caller = frame.f_back.f_locals if frame and frame.f_back else {}
+            if scheme_of := _schemes_of(config, caller, is_asked_for=given is not None):
+                schemes.remove_quantization(config)
+                given = (given or GenAIOpsConfig()).for_a_checkpoint(scheme_of)
+        return theirs(config, given, *args, **kwargs)
+
+    vars(get_hf_quantizer)["is_genai_ops"] = True
+    modeling_utils.get_hf_quantizer = get_hf_quantizer  # type: ignore[attr-defined]
+
+
+def _schemes_of(config: Any, caller: dict[str, Any], is_asked_for: bool) -> schemes.Schemes | None:
+    """`caller` has the variables of `from_pretrained`, which alone knows where the files are."""
+    from transformers.utils import cached_file
+
+    whole, beside = vars(config) | {"text_config": vars(config.get_text_config())}, None
+    name, quantization = caller.get("pretrained_model_name_or_path"), schemes.quantization_of(whole)
+    if quantization is not None and not isinstance(quantization, dict):
+        return None  # The caller has put a config of their own there.
+    method = (quantization or {}).get("quant_method")
+    if name is not None and method in (None, "modelopt"):
+        quietly = dict.fromkeys(_CACHED_FILE_ERRORS, False)
+        found = cached_file(name, schemes.MODELOPT_FILE, **quietly, **caller["download_kwargs"])
+        beside = Path(found) if found else None
+    try:
+        scheme_of = schemes.of_config(Path(str(name), "config.json"), whole, beside)
+        if (quantization or {}).get("kv_cache_scheme") and not is_asked_for:
+            raise BadFileError(f"{name}: its attention is quantized")
+    except BadFileError as error:
+        if is_asked_for:
+            raise
+        if beside or method in schemes.METHODS:
+            warnings.warn(f"genai_ops leaves this model to transformers: {error}", stacklevel=2)
+        return None
+    return scheme_of
+
+
+_CACHED_FILE_ERRORS = tuple(
+    f"_raise_exceptions_for_{kind}"
+    for kind in ("gated_repo", "missing_entries", "connection_errors")
+)

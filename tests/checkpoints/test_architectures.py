@@ -1,0 +1,82 @@
+"""Each architecture converts, runs, saves and loads, here and in transformers, or says why not."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+
+from architectures import CAUSAL, EXPERTS, NOT_BUILT, OTHERS, VOCABULARY, build, logits
+from genai_ops import GenAIOpsConfig, load_model, quantize_model, save_model, skipped_layers
+from genai_ops.cli import main
+from genai_ops.nn import QuantizedLinear
+from models import distance
+
+ONE_OF_EACH_KIND = (
+    "FalconForCausalLM",  # A subclass of Linear.
+    "GPT2LMHeadModel",  # Conv1D.
+    "GptOssForCausalLM",  # Experts that stay float.
+    "GraniteMoeForCausalLM",  # Experts that transformers reads only as one tensor.
+    "HrmTextForCausalLM",  # Layers that are stored fused.
+    "JambaForCausalLM",  # A parent reads dt_proj.weight.
+    "Llama4ForCausalLM",  # Transformers cannot read it.
+    "LlavaForConditionalGeneration",  # Images.
+    "LongcatFlashForCausalLM",  # A parent reads its router's weight.
+    "MambaForCausalLM",
+    "RwkvForCausalLM",  # It rescales weights in place.
+    "WhisperForCausalLM",  # A tied head with another name.
+    "Zamba2ForCausalLM",  # Layers that share weights.
+)
+UNREADABLE = {"Llama4ForCausalLM", "Llama4ForConditionalGeneration"}
+NEAR = 0.15
+"""Two operands of four bits each move a layer by 4%, and a wrong weight moves it by 100%."""
+
+
+def every(names):
+    return [
+        pytest.param(name, marks=[] if name in ONE_OF_EACH_KIND else [pytest.mark.exhaustive])
+        for name in sorted(names)
+    ]
+
+
+@pytest.mark.parametrize("name", every({*CAUSAL, *OTHERS} - NOT_BUILT.keys()))
+def test_an_architecture(name, tmp_path):
+    floats = build(name)
+    floats.save_pretrained(tmp_path / "float")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = quantize_model(copy.deepcopy(floats))
+        save_model(model, tmp_path / "ours")
+        expected = logits(model)
+        loaded = load_model(tmp_path / "ours")
+    said = " ".join(str(each.message) for each in caught)
+    assert "reads the weight" not in said
+    assert "widened" not in said
+    assert ("cannot read" in said) == (name in UNREADABLE)
+    assert 0 < distance(expected, logits(floats)) < NEAR
+    assert model.num_parameters() == floats.num_parameters() == loaded.num_parameters()
+    layers = [each for each in model.modules() if isinstance(each, QuantizedLinear)]
+    assert not {EXPERTS, VOCABULARY} & {each.out_features for each in layers}
+    assert "nothing has quantized it" not in skipped_layers(model).values()
+
+    assert torch.equal(logits(loaded), expected)
+    streamed = type(floats).from_pretrained(
+        tmp_path / "float", quantization_config=GenAIOpsConfig()
+    )
+    assert torch.equal(logits(streamed), expected)
+    assert main(["quantize", str(tmp_path / "float"), str(tmp_path / "converted")]) == 0
+    assert torch.equal(logits(load_model(tmp_path / "converted")), expected)
+
+    for folder in () if name in UNREADABLE else ("ours", "converted"):
+        theirs, report = type(floats).from_pretrained(tmp_path / folder, output_loading_info=True)
+        assert not any(report.values())
+        assert distance(logits(theirs), expected) < NEAR
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", NOT_BUILT)
+def test_what_is_left_out_does_not_run_in_transformers_either(name):
+    assert hasattr(transformers, name)
+    with pytest.raises(Exception, match=NOT_BUILT[name]):
+        logits(build(name))
