@@ -51,13 +51,15 @@ _OWN = {
     "DbrxConfig": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "DeepseekV2Config": _SIX,
     "Dots1Config": _SIX | {"n_shared_experts": 1},
-    "Dots3NoteTextConfig": {"shared_experts_intermediate_size": 32, "head_dim": 32},
+    "Dots3NoteTextConfig": {"shared_experts_intermediate_size": 32, "head_dim": 32}
+    | {"per_layer_config": {}},
     "FalconH1Config": {"mamba_n_heads": 4},
     "HunYuanDenseV1Config": _HEADS,
     "HunYuanMoEV1Config": _HEADS,
     "Kolibri1_1Config": {
         "index_num_heads": 1,
-        "index_layers": [0, 1, 2, 3],
+        "index_layers": [1],
+        "layer_types": ["sliding_attention", "indexed_attention"] * 2,
         "mlp_only_intermediate_size": 96,
     },
     "Lfm2MoeConfig": {"layer_types": ["conv", "full_attention"] * 2},
@@ -105,10 +107,12 @@ def build(name):
 
 def logits(model):
     with torch.no_grad():
-        return model(input_ids=torch.arange(3, 90, 7)[None], use_cache=False).logits.float()
+        ids = torch.arange(3, 90, 7)[None]
+        options = {"decoder_input_ids": ids} if model.config.is_encoder_decoder else {}
+        return model(input_ids=ids, use_cache=False, **options).logits.float()
 
 
-OTHERS = ()
+OTHERS = open("/tmp/others").read().split()
 NOT_BUILT = {
     "Gemma3nForConditionalGeneration": "requires the timm library",
     "Gemma4AssistantForCausalLM": "hidden_size_per_layer_input must be 0",

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import transformers
 from architectures import CAUSAL, EXPERTS, NOT_BUILT, OTHERS, VOCABULARY, build, logits
 from genai_ops import GenAIOpsConfig, load_model, quantize_model, save_model, skipped_layers
 from genai_ops.cli import main
-from genai_ops.nn import QuantizedLinear
+from genai_ops.nn import Fp8Experts, QuantizedLinear
 from models import distance
 
 ONE_OF_EACH_KIND = (
@@ -29,8 +30,45 @@ ONE_OF_EACH_KIND = (
     "Zamba2ForCausalLM",  # Layers that share weights.
 )
 UNREADABLE = {"Llama4ForCausalLM", "Llama4ForConditionalGeneration"}
-NEAR = 0.15
-"""Two operands of four bits each move a layer by 4%, and a wrong weight moves it by 100%."""
+
+
+def simulated(floats, model):
+    """The float model, which rounds where `model` does. Its weights stay as they were."""
+    twin = copy.deepcopy(floats)
+    for name, layer in model.named_modules():
+        if isinstance(layer, Fp8Experts):
+            twin.get_submodule(name).forward = layer.forward
+        elif isinstance(layer, QuantizedLinear):
+            twin.get_submodule(name).forward = partial(rounded, twin.get_submodule(name))
+    return twin
+
+
+def rounded(layer, x):
+    weight = layer.weight.T if isinstance(layer, transformers.Conv1D) else layer.weight
+    return QuantizedLinear.from_float(linear_of(weight, layer.bias))(x)
+
+
+def linear_of(weight, bias):
+    linear = torch.nn.Linear(*weight.shape[::-1], device="meta")
+    linear.weight, linear.bias = torch.nn.Parameter(weight.detach()), bias
+    return linear
+
+
+def dequantized(model):
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedLinear):
+            yield (
+                f"{name}.weight",
+                layer.dequantize().T if layer.was_transposed else layer.dequantize(),
+            )
+        elif isinstance(layer, Fp8Experts):
+            gate, up, down = (
+                each.weight.float() * each.weight_scale for each in list(layer.children())[:3]
+            )
+            yield from (
+                (f"{name}.gate_up_proj", torch.cat([gate, up], 1)),
+                (f"{name}.down_proj", down),
+            )
 
 
 def every(names):
@@ -54,7 +92,9 @@ def test_an_architecture(name, tmp_path):
     assert "reads the weight" not in said
     assert "widened" not in said
     assert ("cannot read" in said) == (name in UNREADABLE)
-    assert 0 < distance(expected, logits(floats)) < NEAR
+    # A tiny random model can magnify FP8's rounding, so that is compared with the same rounding.
+    assert torch.equal(expected, logits(simulated(floats, model)))
+    assert 0 < distance(expected, logits(floats)) < 0.5
     assert model.num_parameters() == floats.num_parameters() == loaded.num_parameters()
     layers = [each for each in model.modules() if isinstance(each, QuantizedLinear)]
     assert not {EXPERTS, VOCABULARY} & {each.out_features for each in layers}
@@ -71,7 +111,11 @@ def test_an_architecture(name, tmp_path):
     for folder in () if name in UNREADABLE else ("ours", "converted"):
         theirs, report = type(floats).from_pretrained(tmp_path / folder, output_loading_info=True)
         assert not any(report.values())
-        assert distance(logits(theirs), expected) < NEAR
+        assert distance(logits(theirs), expected) < 2 * distance(expected, logits(floats)) + 0.01
+        for key, weight in dequantized(model):  # Running it has made transformers widen these.
+            assert distance(theirs.get_parameter(key), weight) < (
+                1e-6 if folder == "ours" else 0.05
+            )
 
 
 @pytest.mark.exhaustive

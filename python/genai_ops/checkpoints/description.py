@@ -46,10 +46,14 @@ class Description:
         self.unreadable: list[str] = []
         """Why transformers cannot read the checkpoint."""
 
+    def stored_as(self, layer: str, weight: str = "") -> str:
+        """A layer's name in the checkpoint, where its scales must be beside a `weight`."""
+        stored, _, part = (weight or self.names.in_a_checkpoint(f"{layer}.weight")).rpartition(".")
+        return stored if part == "weight" else layer
+
     def _spellings(self, layer: str) -> list[str]:
         """Transformers matches a config with its own names, and vLLM with the checkpoint's."""
-        stored = self.names.in_a_checkpoint(f"{layer}.weight").removesuffix(".weight")
-        return list(dict.fromkeys([stored, layer]))
+        return list(dict.fromkeys([self.stored_as(layer), layer]))
 
     def add_float(self, layer: str) -> None:
         self.ignored += self._spellings(layer)

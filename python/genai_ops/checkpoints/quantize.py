@@ -227,7 +227,7 @@ class _Conversion:
                 self.description.add_float(path)
 
     def _tensors_of(self, layer: _Layer, weight: QuantizedWeight) -> Iterator[tuple[str, Tensor]]:
-        stored = self._stored_as(f"{layer.name}.weight").removesuffix(".weight")
+        stored = self.description.stored_as(layer.name, self._stored_as(f"{layer.name}.weight"))
         weight = weight._replace(input_scale=self.input_scales.get(layer.name))
         for name, tensor in self.description.add_quantized(layer.name, weight):
             yield stored + name.removeprefix(layer.name), tensor

@@ -19,7 +19,7 @@ from genai_ops.nn.convert import is_quantized
 from genai_ops.nn.experts import PROJECTIONS, Fp8Experts, Projection
 from genai_ops.nn.linear import QuantizedLinear
 from genai_ops.runtime.tensors import require_dense
-from genai_ops.weights.recipes import INPUT_SCALES
+from genai_ops.weights.recipes import INPUT_SCALES, QuantizedWeight
 
 
 def save_model(
@@ -71,6 +71,12 @@ class _Contents:
     def __init__(self, model: Any) -> None:
         self.model, self.names = model, Names(model)
         self.description, self.is_tied = Description(self.names), False
+        self._stored: dict[str, str] = {}
+
+    def _of_a_weight(self, path: str, weight: QuantizedWeight) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in self.description.add_quantized(path, weight):
+            self._stored[name] = self.description.stored_as(path) + name.removeprefix(path)
+            yield name, tensor
 
     def _of_experts(self, path: str, module: Fp8Experts) -> Iterator[tuple[str, Tensor]]:
         projections: list[Projection] = [getattr(module, name) for name in PROJECTIONS]
@@ -93,7 +99,7 @@ class _Contents:
         for index in experts:
             for projection, stored in zip(projections, spelling or PROJECTIONS, strict=True):
                 weight = projection.of_expert(index)
-                yield from self.description.add_quantized(f"{path}.{index}.{stored}", weight)
+                yield from self._of_a_weight(f"{path}.{index}.{stored}", weight)
 
     def _of_module(self, path: str, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         if isinstance(module, Fp8Experts):
@@ -105,7 +111,7 @@ class _Contents:
                 self.description.add_as_floats(f"{path}.weight", module.recipe, module.input_scale)
                 yield f"{path}.weight", module.dequantize(self.model.dtype).T
             else:
-                yield from self.description.add_quantized(path, module._held())
+                yield from self._of_a_weight(path, module._held())
             own = {} if module.bias is None else {f"{path}.bias": module.bias}
         else:
             module._save_to_state_dict(own, f"{path}." if path else "", True)
@@ -126,7 +132,7 @@ class _Contents:
                 raise ValueError(f"save_model: {name} is on the meta device, which holds no data")
             else:
                 require_dense("save_model", name, tensor)
-                yield self.names.in_a_checkpoint(name), tensor
+                yield self._stored.get(name) or self.names.in_a_checkpoint(name), tensor
 
     def config(self) -> Any:
         config = copy.deepcopy(self.model.config)
