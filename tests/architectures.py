@@ -102,7 +102,11 @@ def build(name):
     config = _shrunk(kind.config_class())
     with torch.device("meta"):
         assert kind(config).num_parameters() < 1e8
-    return kind(config).eval()
+    model = kind(config).eval()
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear) and not layer.weight.any():  # It would hide a fault.
+            torch.nn.init.normal_(layer.weight, std=0.02)
+    return model
 
 
 def logits(model):
@@ -112,7 +116,12 @@ def logits(model):
         return model(input_ids=ids, use_cache=False, **options).logits.float()
 
 
-OTHERS = open("/tmp/others").read().split()
+_OTHERS = (
+    "Bart Gemma3 Idefics3 Inkling InternVL Llama4 Llava Mistral3 Mllama PaliGemma Qwen3VL "
+    "Qwen3VLMoe T5 UnlimitedOcr"
+)
+OTHERS = [f"{name}ForConditionalGeneration" for name in _OTHERS.split()] + ["NomicBertForMaskedLM"]
+"""Vision-language models, encoder-decoders and an encoder."""
 NOT_BUILT = {
     "Gemma3nForConditionalGeneration": "requires the timm library",
     "Gemma4AssistantForCausalLM": "hidden_size_per_layer_input must be 0",

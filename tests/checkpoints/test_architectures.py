@@ -29,7 +29,11 @@ ONE_OF_EACH_KIND = (
     "WhisperForCausalLM",  # A tied head with another name.
     "Zamba2ForCausalLM",  # Layers that share weights.
 )
-UNREADABLE = {"Llama4ForCausalLM", "Llama4ForConditionalGeneration"}
+UNREADABLE = {
+    "InklingForConditionalGeneration",
+    "Llama4ForCausalLM",
+    "Llama4ForConditionalGeneration",
+}
 
 
 def simulated(floats, model):

@@ -7,6 +7,7 @@ import sys
 import threading
 
 import pytest
+import torch
 import transformers
 
 from genai_ops.bench import language_model
@@ -93,7 +94,7 @@ def test_demo_with_a_truncated_checkpoint(tmp_path, capsys):
 @pytest.mark.filterwarnings("ignore:quantize_model")
 def test_a_model_that_stays_in_bf16_is_not_labelled_fp8():
     with pytest.raises(NotMeasured, match=r"no nn\.Linear layer to run in FP8"):
-        language_model.in_both_precisions(tiny_gpt2())
+        language_model.in_both_precisions(torch.nn.Sequential(torch.nn.ReLU()))
 
 
 def tiny_gpt2():

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain
-from pydoc_data.topics import topics
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -16,14 +15,13 @@ from torch import Tensor
 
 import genai_ops
 from genai_ops.bench.case import NotMeasured
-from genai_ops.checkpoints import hub, schemes
+from genai_ops.bench.text import WINDOW, longest_window, sample_text
+from genai_ops.checkpoints import hub, schemes, skeleton
 from genai_ops.nn.convert import is_quantized
 from genai_ops.runtime.files import BadFileError
+from genai_ops.weights.recipes import FORMATS
 
 _PROMPT = "Explain in a few sentences why the sky is blue."
-_CHAPTERS = ("objects", "execmodel", "exceptions", "types", "compound", "specialnames")
-WINDOW = 512
-"""Perplexity is scored on windows of this many tokens."""
 
 
 class Offline(NotMeasured):
@@ -38,33 +36,64 @@ class Generation:
 
 def load(name: str) -> tuple[Any, Any]:
     """The tokenizer and the BF16 model, from the hub or a folder."""
+    tokenizer, model = load_as_stored(name, torch.bfloat16)
+    if is_quantized(model):
+        raise NotMeasured(f"{name}: it is quantized already")
+    return tokenizer, model
+
+
+def load_as_stored(name: str, dtype: torch.dtype, device: str = "cpu") -> tuple[Any, Any]:
+    """The tokenizer and a causal language model, which may be quantized."""
     try:
         folder = hub.folder_of(name)
     except hub.UnreachableError as error:
         raise Offline(str(error)) from error
     except BadFileError as error:
         raise NotMeasured(str(error)) from error
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
     try:
-        schemes.require_float(folder)
-        model = AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.bfloat16, use_safetensors=True, trust_remote_code=False
-        )
-        # Only its own class knows which files a tokenizer needs, so that one downloads by name.
-        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
-        return tokenizer, model
+        if schemes.read(folder):
+            model = genai_ops.load_model(folder, dtype=dtype, device=device)
+        else:
+            kind, config, _ = skeleton.read_config(folder)
+            options = {"dtype": dtype, "use_safetensors": True, "output_loading_info": True}
+            model, report = kind.from_pretrained(folder, config=config, **options)
+            if report["missing_keys"]:
+                raise ValueError(f"{min(report['missing_keys'])} is missing")
+        if not model.can_generate() or model.config.is_encoder_decoder:
+            raise ValueError(f"it is a {type(model).__name__}")
     except MemoryError:
         raise
     except Exception as error:  # Each file format that transformers reads has its own errors.
         raise NotMeasured(f"{name} does not load as a causal language model: {error}") from error
+    return load_tokenizer(name), model.to(device)
 
 
-def in_both_precisions(model: Any) -> dict[str, Any]:
-    quantized = genai_ops.quantize_model(deepcopy(model))
+def load_tokenizer(name: str) -> Any:
+    """Only its own class knows which files a tokenizer needs, so it downloads by name."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+        if len(tokenizer) <= len(set(tokenizer.all_special_ids)):  # It makes one from no files.
+            raise ValueError("its files are missing")
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise NotMeasured(f"{name} has no tokenizer that loads: {error}") from error
+    return tokenizer
+
+
+def precision_of(model: Any) -> str:
+    """Of the first quantized layer, as "FP8" or "INT8"."""
+    recipe = next(each.recipe for each in model.modules() if hasattr(each, "weight_scale"))
+    return "FP8" if FORMATS[recipe].is_fp8 else recipe.upper()
+
+
+def in_both_precisions(model: Any, recipe: str = "rowwise") -> dict[str, Any]:
+    quantized = genai_ops.quantize_model(deepcopy(model), recipe)
     if not is_quantized(quantized):
         raise NotMeasured(f"{type(model).__name__} has no nn.Linear layer to run in FP8")
-    return {"BF16": model, "FP8": quantized}
+    return {"BF16": model, precision_of(quantized): quantized}
 
 
 def weight_bytes(model: torch.nn.Module) -> int:
@@ -115,8 +144,7 @@ def generate(
 
 
 def sample_tokens(tokenizer: Any, count: int) -> Tensor:
-    """From chapters of the Python language reference, which every Python carries."""
-    text = "\n".join(topics[name] for name in _CHAPTERS)
+    text = sample_text()
     return tokenizer(text, return_tensors="pt", verbose=False).input_ids[:, :count]
 
 
@@ -124,8 +152,8 @@ def sample_tokens(tokenizer: Any, count: int) -> Tensor:
 def window_losses(
     model: Any, tokenizer: Any, windows: int, on_window: Callable[[], None] = lambda: None
 ) -> list[float]:
-    losses = []
-    for window in sample_tokens(tokenizer, windows * WINDOW).split(WINDOW, dim=1):
+    losses, ids = [], sample_tokens(tokenizer, windows * WINDOW)
+    for window in ids.split(longest_window(model.config), dim=1)[:windows]:
         losses.append(model(window, labels=window).loss.item())
         on_window()
     return losses

@@ -49,7 +49,8 @@ class Description:
     def stored_as(self, layer: str, weight: str = "") -> str:
         """A layer's name in the checkpoint, where its scales must be beside a `weight`."""
         stored, _, part = (weight or self.names.in_a_checkpoint(f"{layer}.weight")).rpartition(".")
-        return stored if part == "weight" else layer
+        is_followed = self.names.in_the_model(f"{stored}.weight_scale") == f"{layer}.weight_scale"
+        return stored if part == "weight" and is_followed else layer
 
     def _spellings(self, layer: str) -> list[str]:
         """Transformers matches a config with its own names, and vLLM with the checkpoint's."""
@@ -75,6 +76,12 @@ class Description:
         for kind in sorted({type(each).__name__ for each in model.modules()} & patched.keys()):
             if "compressed-tensors" in patched[kind]["quantization_methods"]:
                 self.unreadable.append(f"it wants each expert of {kind} as a layer of its own")
+        quantized = [name for names in self.layers.values() for name in names]
+        for target in self.names.split_weights() if quantized else ():
+            if not any(name.endswith(target.removesuffix(".weight")) for name in quantized):
+                self.unreadable.append(
+                    f"it fails on this architecture unless {target} is quantized"
+                )
         if self.unreadable:
             warnings.warn(
                 f"{caller}: transformers cannot read this checkpoint alone, since "

@@ -68,6 +68,15 @@ class Names:
             return stored if self.route(stored)[:2] == (name, None) else name
         return stored if self.in_the_model(stored) == name else name
 
+    def split_weights(self) -> list[str]:
+        """The first result of each converter that cuts a layer's weight into several."""
+        return [
+            each.target_patterns[0]
+            for each in self._converters
+            if len(each.target_patterns) > 1 == len(each.source_patterns)
+            and each.source_patterns[0].endswith(".weight")
+        ]
+
     def spelling_of(self, experts: str) -> tuple[str, ...] | None:
         """The projections' names, if transformers reads these experts one by one."""
         for spelling in SPELLINGS:

@@ -14,7 +14,7 @@ import genai_ops
 from genai_ops._startup import INTERRUPTED
 from genai_ops.bench.case import NotMeasured
 from genai_ops.bench.worker import WorkerError
-from genai_ops.cli import bench, bump, compare, demo, explain, info, quantize, tune
+from genai_ops.cli import bench, bump, compare, demo, evaluate, explain, info, quantize, tune
 from genai_ops.cli.output import complain
 from genai_ops.runtime.files import BadFileError
 
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="genai-ops", description=genai_ops.__doc__)
     parser.add_argument("--version", action="version", version=genai_ops.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (info, demo, bench, compare, tune, explain, quantize, bump):
+    for module in (info, demo, bench, compare, tune, explain, quantize, evaluate, bump):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)

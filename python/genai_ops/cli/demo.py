@@ -1,4 +1,4 @@
-"""Run a language model in BF16 and in FP8, and compare them."""
+"""Run a language model in BF16 and quantized, and compare them."""
 
 import argparse
 
@@ -10,6 +10,8 @@ from genai_ops.bench.cases import default_shapes
 from genai_ops.bench.runner import Settings
 from genai_ops.cli import bench
 from genai_ops.cli.output import Steps, complain, cpu_is_usable, new_table, show
+from genai_ops.nn import ALL_RECIPES
+from genai_ops.nn.convert import is_quantized
 
 _TOKENS, _ROUNDS, _WINDOWS = 48, 3, 2
 
@@ -21,6 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a causal language model on Hugging Face, or a folder (default: %(default)s)",
     )
+    parser.add_argument(
+        "--recipe", choices=ALL_RECIPES, help="for a float model (default: rowwise)"
+    )
     parser.set_defaults(run=run)
 
 
@@ -28,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     if not cpu_is_usable():
         return 2
     try:
-        _compare(args.model)
+        _compare(args.model, args.recipe)
     except language_model.Offline as error:
         show(f"Running the GEMM table alone ({error}).")
     except NotMeasured as error:
@@ -39,10 +44,15 @@ def run(args: argparse.Namespace) -> int:
     return bench.measure_and_show(works, Settings("cpu", 1, 0.5, ["F.linear", "oneDNN"]), {})
 
 
-def _compare(name: str) -> None:
+def _compare(name: str, recipe: str | None) -> None:
     show(f"Loading {name}")
-    tokenizer, model = language_model.load(name)
-    models = language_model.in_both_precisions(model)
+    tokenizer, model = language_model.load_as_stored(name, torch.bfloat16)
+    if not is_quantized(model):
+        models = language_model.in_both_precisions(model, recipe or "rowwise")
+    elif recipe:
+        raise NotMeasured(f"{name} is quantized already, so it takes no --recipe")
+    else:
+        models = {language_model.precision_of(model): model}
     with Steps("Generating", len(models) * _ROUNDS * _TOKENS) as steps:
         generations = language_model.generate(models, tokenizer, _TOKENS, _ROUNDS, steps.advance)
     for precision, generation in generations.items():
@@ -54,13 +64,15 @@ def _compare(name: str) -> None:
             for model in models.values()
         ]
 
-    columns = ("BF16", "FP8", "FP8 / BF16")
+    is_a_pair = len(models) == 2
+    columns = (*models, *[" / ".join(reversed(models))] * is_a_pair)
     table = new_table("", *columns, numeric=columns)
     measures = {
         "tokens per second": [each.tokens_per_second for each in generations.values()],
         "weight memory, MiB": [language_model.weight_bytes(m) / 2**20 for m in models.values()],
         "perplexity": [language_model.perplexity(each) for each in losses],
     }
-    for label, (bf16, fp8) in measures.items():
-        table.add_row(label, f"{bf16:.2f}", f"{fp8:.2f}", f"{fp8 / bf16:.3f}")
+    for label, values in measures.items():
+        ratio = [f"{values[-1] / values[0]:.3f}"] * is_a_pair
+        table.add_row(label, *(f"{each:.2f}" for each in values), *ratio)
     show(table)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from rich import box
 from rich.console import Console
@@ -92,11 +92,12 @@ class Steps:
 @contextmanager
 def progress(stage: str) -> Iterator[Callable[[int, int], None]]:
     """As Steps, for work that says how much is done of how much."""
-    with Steps(stage, 100) as steps:
-        shown = 0
+    with ExitStack() as stack:
+        steps, shown = None, 0
 
         def update(done: int, total: int) -> None:
-            nonlocal shown
+            nonlocal steps, shown
+            steps = steps or stack.enter_context(Steps(stage, 100))  # Other stages may come first.
             while shown < 100 * done // total:
                 shown += 1
                 steps.advance()
