@@ -38,6 +38,21 @@ def tiny(family="Llama", **options):
     return getattr(transformers, f"{family}ForCausalLM")(config).eval()
 
 
+def save_tokenizer(folder, size=100):
+    """Its words are w0, w1 and so on."""
+    import tokenizers
+    import transformers
+
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(size)}, "w0")
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+
+
+def names_of(model, kind):
+    return [name for name, module in model.named_modules() if type(module) is kind]
+
+
 def logits(model):
     with torch.no_grad():
         return model(torch.arange(3, 90, 7)[None]).logits.float()

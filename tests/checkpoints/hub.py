@@ -20,6 +20,7 @@ class Handler(BaseHTTPRequestHandler):
             return 200, json.dumps(rows).encode()
         if not path.startswith(f"/{NAME}/resolve/") or name not in files:
             return 404, b""
+        hub.asked.add((path.split("/")[4], self.headers["Authorization"]))
         if self.command == "GET":
             hub.downloaded.append(name)
         return hub.statuses.get(name, 200), files[name].read_bytes()
@@ -46,6 +47,7 @@ def serving(folder):
     """A missing file is a bare 404, as on a mirror. `statuses` can give a file another."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.folder, hub.lists, hub.statuses, hub.downloaded = folder, False, {}, []
+        hub.asked = set()  # Each revision, with the token that came with it.
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         try:

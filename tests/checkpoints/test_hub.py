@@ -5,9 +5,7 @@ import subprocess
 import sys
 
 import pytest
-import tokenizers
 import torch
-import transformers
 from huggingface_hub import constants
 
 from checkpoints.formats import edit_json
@@ -16,7 +14,7 @@ from genai_ops import load_model, quantize_model
 from genai_ops.checkpoints.files import INDEX, folder_of
 from genai_ops.checkpoints.hub import UnreachableError
 from genai_ops.cli import main
-from models import logits, tiny
+from models import logits, save_tokenizer, tiny
 from support import table_rows
 
 
@@ -89,6 +87,16 @@ def test_a_refusal_is_not_blamed_on_the_network(hub, file, status, message):
     assert "network" not in str(caught.value)
 
 
+def test_options_reach_the_hub(hub, tmp_path):
+    floats = tiny()
+    floats.save_pretrained(hub.folder / "small", variant="v2")
+    options = {"revision": "next", "token": "mine", "cache_dir": tmp_path / "elsewhere"}
+    model = load_model(NAME, recipe="rowwise", subfolder="small", variant="v2", **options)
+    assert torch.equal(logits(model), logits(quantize_model(floats)))
+    assert hub.asked == {("next", "Bearer mine")}
+    assert (model.name_or_path, (tmp_path / "cache").exists()) == (NAME, False)
+
+
 def test_without_the_hub_the_cache_serves(hub):
     expected = publish(hub)
     load_model(NAME, recipe="rowwise")
@@ -101,11 +109,7 @@ def test_without_the_hub_the_cache_serves(hub):
 
 def test_the_demo_on_a_hub_that_lists_nothing(hub, tmp_path):
     publish(hub)
-    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(100)}, "w0")
-    (
-        tokenizer := tokenizers.Tokenizer(words)
-    ).pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(hub.folder)
+    save_tokenizer(hub.folder)
     code = "from genai_ops.cli import bench, main; bench.measure_and_show = lambda *_: 0\n"
     code += f"raise SystemExit(main(['demo', '--model', '{NAME}']))"
     places = {

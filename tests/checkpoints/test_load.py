@@ -4,11 +4,16 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from checkpoints.formats import FORMATS, INDEX, SHARDS, edit_json, edit_tensors, write
-from genai_ops import load_model, save_model
+from architectures import build
+from checkpoints.formats import FIXED, FORMATS, INDEX, SHARDS, edit_json, edit_tensors, write
+from genai_ops import load_model, quantize_model, save_model, skipped_layers
+from genai_ops.checkpoints import schemes, skeleton
+from genai_ops.checkpoints.files import Tensors
+from genai_ops.checkpoints.load import Loader
 from genai_ops.nn import Fp8Experts, Fp8Linear
-from models import MOE_FAMILIES, distance, logits, tiny
+from models import MOE_FAMILIES, distance, logits, names_of, tiny
 from support import E4M3
 
 LAYER = "model.layers.1.mlp.up_proj"
@@ -285,3 +290,146 @@ def test_a_bad_file_is_named(tmp_path, damage, message):
     damage(tmp_path)
     with pytest.raises(ValueError, match=re.escape(message)):
         load_model(tmp_path)
+
+
+def ct(change):
+    return "compressed dynamic", change
+
+
+def nest(config):
+    inner = config.pop("quantization_config")
+    sparsity = {"format": "dense", "sparsity_structure": "0:0"}
+    config["compression_config"] = {"quantization_config": inner, "sparsity_config": sparsity}
+
+
+def inner(change):
+    return lambda config: change(config["quantization_config"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        ct(inner(lambda c: c.update(config_groups={"FP8_DYNAMIC": ["Linear"]}))),
+        ct(inner(lambda c: c.update(ignore=None, kv_cache_scheme=None, sparsity_config={}))),
+        ct(inner(lambda c: c.update(format="naive-quantized", version="0.5.0"))),
+        ct(inner(lambda c: c.pop("format"))),
+        ct(inner(lambda c: group(c)["weights"].update(type="FLOAT", strategy="CHANNEL"))),
+        ct(inner(lambda c: group(c)["weights"].update(strategy=None, group_size=-1))),
+        ct(inner(lambda c: group(c).update(targets=["re:.*_proj"]))),
+        ct(nest),
+        (
+            "compressed blocks",
+            inner(lambda c: group(c)["weights"].update(block_structure="128x128")),
+        ),
+        ("compressed static", inner(lambda c: group(c)["weights"].pop("strategy"))),
+        ("deepseek", inner(lambda c: c.pop("weight_block_size"))),
+        ("deepseek", inner(lambda c: c.update(activation_scheme="Dynamic", fmt="e4m3"))),
+    ],
+)
+def test_other_spellings_of_a_config(tmp_path, kind, change):
+    write(tiny(intermediate_size=200), FORMATS[kind], tmp_path)
+    expected = logits(load_model(tmp_path))
+    edit_json(tmp_path / "config.json", change)
+    assert torch.equal(logits(load_model(tmp_path)), expected)
+
+
+@pytest.mark.parametrize("value", [3, "fp8", [1], {"quant_method": ["fp8"]}, {"config_groups": 1}])
+def test_a_config_of_the_wrong_type(tmp_path, value):
+    write(tiny(), FORMATS["fbgemm"], tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config.update(quantization_config=value))
+    with pytest.raises(ValueError, match=r"config\.json: its quantization"):
+        load_model(tmp_path)
+
+
+def test_overlapping_targets_get_the_scheme_that_compressed_tensors_picks(tmp_path):
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    def overlap(config):
+        first = group(config) | {"targets": ["re:model.*_proj"]}
+        second = first | {"targets": ["re:.*mlp.*_proj"], "input_activations": None}
+        config["config_groups"] = {"group_0": first, "group_1": second}
+        apply_quantization_config(floats, QuantizationConfig(**config))
+
+    write(floats := tiny(), FORMATS["compressed dynamic"], tmp_path)
+    edit_json(tmp_path / "config.json", inner(overlap))
+    model = load_model(tmp_path)
+    ours = {name: model.get_submodule(name).recipe for name in names_of(model, Fp8Linear)}
+    schemes = {name: floats.get_submodule(name).quantization_scheme for name in ours}
+    assert ours == {
+        n: "rowwise" if s.input_activations else "weight-only" for n, s in schemes.items()
+    }
+    assert len(set(ours.values())) == 2
+
+
+def test_weights_that_their_writer_left_unrounded(tmp_path):
+    values = write(tiny(), FORMATS["compressed dynamic"], tmp_path)
+    expected = logits(load_model(tmp_path))
+    edit_tensors(tmp_path, lambda t: t.update({f"{n}.weight": w * 1.01 for n, w in values.items()}))
+    edit_json(tmp_path / "config.json", inner(lambda c: c.update(quantization_status="frozen")))
+    assert torch.equal(logits(load_model(tmp_path)), expected)
+
+
+@pytest.mark.parametrize("name", ["activation_scale", "act_scale"])
+def test_other_names_for_a_scale(tmp_path, name):
+    def rename(tensors):
+        for old in [each for each in tensors if each.endswith("input_scale")]:
+            tensors[old.replace("input_scale", name)] = tensors.pop(old)
+
+    write(tiny("Ministral", head_dim=16), FORMATS["fp8 static"], tmp_path)
+    expected = logits(load_model(tmp_path))
+    edit_tensors(tmp_path, rename)
+    assert (model := load_model(tmp_path)).get_submodule(LAYER).input_scale.item() == FIXED
+    assert torch.equal(logits(model), expected)
+
+
+@pytest.mark.parametrize("recipe", [None, "rowwise"])
+def test_a_tied_head_that_is_stored_too_is_held_once(tmp_path, recipe):
+    floats = tiny(tie_word_embeddings=True)
+    (floats if recipe else quantize_model(floats)).save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors", backend="pread")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, tmp_path / "model.safetensors")
+    model = load_model(tmp_path, recipe=recipe)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@pytest.mark.parametrize("name", ["fbgemm", "deepseek", "quark", "fp8 static"])
+def test_layers_that_are_stored_fused_keep_their_codes(tmp_path, name):
+    floats = build("HrmTextForCausalLM")
+    values, model = write(floats, FORMATS[name], tmp_path), load_model(tmp_path)
+    fused = next(each for each in values if each.endswith("gate_up_proj"))
+    mlp = model.get_submodule(fused.rpartition(".")[0])
+    weight = torch.cat([mlp.gate_proj.dequantize(), mlp.up_proj.dequantize()])
+    assert torch.equal(weight, values[fused])
+
+
+def test_a_quantized_layer_whose_parent_reads_it_is_widened(tmp_path):
+    floats = build("JambaForCausalLM")
+    values = write(floats, FORMATS["quark"], tmp_path)
+    with pytest.raises(
+        ValueError, match=r"cannot run quantized; pass ignore=\['\*\.dt_proj\.input"
+    ):
+        load_model(tmp_path)
+    with pytest.warns(UserWarning, match="are widened"):
+        model = load_model(tmp_path, ignore="*.input_scale")
+    name = "model.layers.0.mamba.dt_proj"
+    assert torch.equal(model.get_submodule(name).weight, values[name])
+    assert "its weight is read by" in skipped_layers(model)[name]
+
+
+def test_a_model_does_not_change_with_its_file(tmp_path):
+    save_model(quantize_model(tiny()), tmp_path)
+    expected = logits(model := load_model(tmp_path))
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        file.write(bytes(10**6))
+    assert torch.equal(logits(model), expected)
+
+
+def test_the_released_loader_fills_a_skeleton(tmp_path):
+    save_model(model := quantize_model(tiny()), tmp_path)
+    empty = skeleton.build(tmp_path, None, cpu := torch.device("cpu"))
+    for step in Loader(empty, Tensors(tmp_path), cpu, schemes.read(tmp_path), None, ()).plan(
+        tmp_path, []
+    ):
+        step()
+    assert torch.equal(logits(empty), logits(model))

@@ -23,6 +23,13 @@ torch.set_grad_enabled(False)
 ROUNDING = 2**-20
 
 
+@torch.enable_grad()
+def gradient(layer, x):
+    """Of the sum of all the outputs, whichever ranks hold them."""
+    (y := layer(x := x.clone().requires_grad_())).backward(torch.ones_like(y))
+    return x.grad
+
+
 def layers():
     for recipe, extra in [
         *((each, None) for each in ALL_RECIPES),
@@ -52,6 +59,8 @@ def layers():
             assert isinstance(layer, type(whole))
             assert layer.weight.numel() <= size * (size + 1) // 2
             assert distance(layer(given), share(whole(x))) < ROUNDING, (recipe, extra, style)
+            if given is x:
+                assert distance(gradient(layer, x), gradient(whole, x)) < ROUNDING
             state = layer.state_dict()
             assert torch.equal(state["weight_scale"].full_tensor(), whole.weight_scale)
             assert state["weight"].shape == (size, size)

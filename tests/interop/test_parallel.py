@@ -1,9 +1,12 @@
 """Two processes on loopback give one process's results."""
 
+import copy
 from pathlib import Path
 
 import pytest
 
+from genai_ops import quantize_model, save_model
+from models import tiny
 from support import on_two_ranks
 
 SCRIPT = Path(__file__).with_name("ranks.py")
@@ -11,6 +14,20 @@ SCRIPT = Path(__file__).with_name("ranks.py")
 
 def test_every_recipe_and_layout():
     assert on_two_ranks(SCRIPT).count("done") == 2
+
+
+def test_a_models_own_plan(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "attention_bias": True}
+    for family, options in {"Llama": sizes, "Phi3": {"pad_token_id": 0}, "Qwen3Moe": {}}.items():
+        floats = tiny(family, tie_word_embeddings=family == "Llama", **options)
+        for name, bias in floats.named_parameters():
+            bias.data += 0.1 * name.endswith("bias")
+        floats.save_pretrained(tmp_path / family)
+        for recipe in ("rowwise", "groupwise") if family == "Llama" else ("rowwise",):
+            save_model(
+                quantize_model(copy.deepcopy(floats), recipe), tmp_path / f"{family}-{recipe}"
+            )
+    assert on_two_ranks(SCRIPT.with_name("own_plan.py"), tmp_path).count("done") == 2
 
 
 @pytest.mark.slow

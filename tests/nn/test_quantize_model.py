@@ -11,11 +11,15 @@ from torch import nn
 from genai_ops import load_model, quantize_model
 from genai_ops.nn import ALL_RECIPES, Fp8Experts, Fp8Linear, QuantizedLinear
 from genai_ops.weights.recipes import RECIPES
-from models import MOE_FAMILIES, distance, logits, reference_experts, reference_linear, tiny
-
-
-def names_of(model, kind):
-    return [name for name, module in model.named_modules() if type(module) is kind]
+from models import (
+    MOE_FAMILIES,
+    distance,
+    logits,
+    names_of,
+    reference_experts,
+    reference_linear,
+    tiny,
+)
 
 
 def assert_near(actual, expected):

@@ -58,11 +58,8 @@ def run(args: argparse.Namespace) -> int:
     )
     for reason, count in Counter(report.skipped.values()).items():
         first = next(name for name, each in report.skipped.items() if each == reason)
-        print(
-            printable(
-                f"Left float: {first}{f' and {count - 1} more' * (count > 1)}, since {reason}"
-            )
-        )
+        others = f" and {count - 1} more" * (count > 1)
+        print(printable(f"Left float: {first}{others}, since {reason}"))
     if names := ", ".join(sorted(set(report.left_out))):
         print(printable(f"Left out, as other copies of the float weights: {names}"))
     return 0
