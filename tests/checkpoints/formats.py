@@ -5,6 +5,7 @@ and FineGrainedFP8Config, ModelOpt's export_hf_checkpoint and Quark's export_saf
 """
 
 import json
+import re
 from dataclasses import dataclass, field
 
 import torch
@@ -148,7 +149,7 @@ def write(model, kind, folder):
     tensors, values = load_file(folder / "model.safetensors"), {}
     (folder / "model.safetensors").unlink()
     for name, weight in list(tensors.items()):
-        if weight.dim() == 2 and ".layers." in name and not name.endswith(".gate.weight"):
+        if weight.dim() == 2 and re.search(r"layers\..*(?<!\.gate)\.weight$", name):
             layer, scale = (
                 name.removesuffix(".weight"),
                 kind.rounded(by_blocks(weight, *kind.weights)),

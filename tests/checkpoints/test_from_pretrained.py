@@ -90,8 +90,8 @@ def test_what_is_not_ours_is_left_alone(installed, tmp_path):
     tiny().save_pretrained(tmp_path / "float")
     assert not hasattr(AutoModelForCausalLM.from_pretrained(tmp_path / "float"), "hf_quantizer")
     save_model(quantize_model(tiny()), tmp_path)
+    widening = transformers.CompressedTensorsConfig(dequantize=True)
     with pytest.warns(UserWarning, match="You passed `quantization_config`"):
-        widening = transformers.CompressedTensorsConfig(dequantize=True)
         assert not is_quantized(
             AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=widening)
         )
@@ -165,8 +165,8 @@ def test_a_bad_config(options, message):
 def test_a_model_that_sees_images(installed, tmp_path):
     floats = architectures.build("LlavaForConditionalGeneration")
     floats.save_pretrained(tmp_path / "float")
-    ids = torch.tensor([[1, *[floats.config.image_token_id] * 576, 5]])
-    inputs = {"input_ids": ids, "pixel_values": torch.randn(1, 3, 336, 336)}
+    ids = torch.tensor([[1, *[floats.config.image_token_id] * 49, 5]])
+    inputs = {"input_ids": ids, "pixel_values": torch.randn(1, 3, 224, 224)}
     model = streamed(tmp_path / "float", kind=transformers.AutoModelForImageTextToText)
     assert any("vision_tower" in name for name in names_of(model, Fp8Linear))
     assert distance(expected := model(**inputs).logits, floats(**inputs).logits) < 0.15

@@ -47,12 +47,12 @@ for recipe in ("rowwise", "tensorwise", "int8", "weight-only"):
     check("Llama", recipe, 1e-2, **two)
 check("Llama-groupwise", tolerance=1e-2, **two)
 check("Phi3", "rowwise", 1e-2, **two)
-# Each rank quantizes its own part of an expert's inner features.
-check("Qwen3Moe", "rowwise", 0.05, **two)
-check("Qwen3Moe-rowwise", tolerance=0.05, **two)
-check(
-    "Qwen3Moe-rowwise", tolerance=1e-2, distributed_config=DistributedConfig(tp_size=2, ep_size=2)
-)
+for name, recipe in (("Qwen3Moe", "rowwise"), ("Qwen3Moe-rowwise", None)):
+    check(name, recipe, 1e-2, distributed_config=DistributedConfig(tp_size=2, ep_size=2))
+    # Here each rank has a part of every expert, and quantizes its own part of their inner features.
+    styles = {"": "moe_tp_experts", ".gate_up_proj": "packed_colwise", ".down_proj": "rowwise"}
+    plan = {f"model.layers.*.mlp.experts{part}": style for part, style in styles.items()}
+    check(name, recipe, 0.05, distributed_config=DistributedConfig(tp_size=2, tp_plan=plan))
 model = check("Llama-rowwise", tolerance=1e-2, tp_plan="auto")
 assert model.generate(torch.tensor([[5, 6]]), min_new_tokens=3, max_new_tokens=3).shape == (1, 5)
 with pytest.raises(NotImplementedError, match="tensor-parallel model has no gradient"):

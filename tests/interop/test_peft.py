@@ -36,11 +36,12 @@ def test_gradients_are_near_the_float_models(recipe):
 
 
 @pytest.mark.parametrize(
-    ("name", "targets"), [("GPT2LMHeadModel", ["c_attn"]), ("MixtralForCausalLM", ["q_proj"])]
+    ("name", "targets"),
+    [("GPT2LMHeadModel", ["c_attn"]), ("MixtralForCausalLM", ["q_proj", "v_proj"])],
 )
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_a_float_models_adapter_is_served(tmp_path, name, targets):
-    (trained := adapted(build(name), targets, lora_alpha=32)).save_pretrained(tmp_path)
+    (trained := adapted(build(name), targets, lora_alpha=8)).save_pretrained(tmp_path)
     base = quantize_model(build(name))
     without, expected = logits(base), logits(trained.eval())
     served = peft.PeftModel.from_pretrained(base, tmp_path)
@@ -117,8 +118,13 @@ def test_an_adapter_on_experts_is_not_dropped(tmp_path):
         peft.PeftModel.from_pretrained(quantize_model(tiny("Qwen3Moe")), tmp_path)
 
 
-def test_all_linear_on_a_mixture_of_experts():
-    model = adapted(quantize_model(tiny("Qwen3Moe")), "all-linear")
+@pytest.mark.parametrize("skip", [[], ["experts"]])
+def test_a_mixture_of_experts_has_its_dense_layers_adapted(skip):
+    model = quantize_model(tiny("DeepseekV3"), skip=["lm_head", *skip])
+    dense = {name for name in names_of(model, Fp8Linear) if ".mlp." in name}
+    model = adapted(model, ["gate_proj", "up_proj", "down_proj"] if skip else "all-linear")
+    assert len(dense) == 6
+    assert all(hasattr(model.get_base_model().get_submodule(name), "lora_A") for name in dense)
     assert gradients(model).abs().sum() > 0
 
 

@@ -74,7 +74,8 @@ class Description:
         from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION as patched
 
         for kind in sorted({type(each).__name__ for each in model.modules()} & patched.keys()):
-            if "compressed-tensors" in patched[kind]["quantization_methods"]:
+            methods: Any = patched[kind]["quantization_methods"]
+            if "compressed-tensors" in methods:
                 self.unreadable.append(f"it wants each expert of {kind} as a layer of its own")
         quantized = [name for names in self.layers.values() for name in names]
         for target in self.names.split_weights() if quantized else ():
@@ -122,7 +123,7 @@ class Description:
 
     def config_entries(self) -> dict[str, Any]:
         entries = {CAP_KEY: next(iter(self.caps), None), FLOATS_KEY: self.floats}
-        entries["quantization_config"] = self.as_config() if self.layers else None  # type: ignore[assignment]
+        entries["quantization_config"] = self.as_config() if self.layers else None
         return {key: value for key, value in entries.items() if value}
 
     def as_config(self) -> dict[str, Any]:

@@ -72,9 +72,7 @@ def load_model(
     return model
 
 
-def _from_pretrained(
-    folder: Path, quantization: Any, dtype: torch.dtype | None, options: dict[str, Any]
-) -> Any:
+def _from_pretrained(folder: Path, quantization: Any, dtype: Any, options: dict[str, Any]) -> Any:
     Tensors(folder, options.get("variant")).__exit__()  # Its errors name the file and the cause.
     skeleton.generation_config(folder)
     kind, config, options = skeleton.read_config(folder, **options)

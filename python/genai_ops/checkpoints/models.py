@@ -108,6 +108,13 @@ def _refuse_to_save(*_: Any, **__: Any) -> None:
     raise RuntimeError("save_pretrained: call genai_ops.save_model on this model")
 
 
+def refuse_to_merge(*_: Any, **__: Any) -> None:
+    raise NotImplementedError(
+        "merging an adapter into a quantized layer would round most of it away; "
+        "merge it into the float model, and quantize that"
+    )
+
+
 def _untie_quantized_layers(model: Any) -> None:
     """So that a later `tie_weights` leaves them alone."""
     tied = model.get_expanded_tied_weights_keys(all_submodels=True)
@@ -128,6 +135,8 @@ def guard_weight_readers(model: nn.Module) -> None:
     for module in model.modules():
         if not is_quantized(module):
             continue
+        if hasattr(module, "adapter_layer_names"):  # PEFT would write to a copy of the codes.
+            vars(module).update(merge=refuse_to_merge, unmerge=refuse_to_merge)
         if "all_tied_weights_keys" in vars(module):
             _untie_quantized_layers(module)
         # Torch's fused encoder reads its layers' weights, where it should call the layers.

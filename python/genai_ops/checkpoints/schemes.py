@@ -174,12 +174,9 @@ def _fbgemm(config: Config) -> Schemes:
 def _deepseek(config: Config) -> Schemes:
     inputs = _choice(config, "activation_scheme", {"dynamic": "row", "static": "fixed"}, "dynamic")
     size = config.get("weight_block_size")
-    # With no word of the blocks, the scales' shape tells. Transformers then assumes BLOCK.
-    scheme = (
-        Scheme(("block",), inputs, _block(size))
-        if size
-        else Scheme(("tensor", "row", "block"), inputs)
-    )
+    # With no word of the blocks, transformers assumes BLOCK. Older writers meant one scale.
+    unsized = ("tensor", "row") if "weight_block_size" in config else ("block", "tensor", "row")
+    scheme = Scheme(("block",), inputs, _block(size)) if size else Scheme(unsized, inputs)
     return lambda _: scheme
 
 

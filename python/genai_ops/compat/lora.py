@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from peft.tuners.lora import Linear
 
+from genai_ops.checkpoints.models import refuse_to_merge
+
 # The others read the base's weight, or rewrite it.
 _INITS = (True, False, "gaussian", "orthogonal", "eva")
 
 
-class LoraLinear(Linear):
+class LoraLinear(Linear):  # type: ignore[misc]
     def __init__(self, base_layer: Any, *args: Any, **options: Any) -> None:
         if vars(base_layer).keys() & {"mesh", "share"}:
             raise ValueError("LoRA: a quantized layer that is sharded takes no adapter")
@@ -18,7 +20,7 @@ class LoraLinear(Linear):
             warnings.filterwarnings("ignore", "Unsupported layer type")
             super().__init__(base_layer, *args, **options)
 
-    def update_layer(self, *args: Any, config: Any, **options: Any) -> None:  # type: ignore[override]
+    def update_layer(self, *args: Any, config: Any, **options: Any) -> None:
         if config.init_lora_weights not in _INITS:
             raise ValueError(
                 f"LoRA: init_lora_weights is {config.init_lora_weights!r}, "
@@ -33,8 +35,4 @@ class LoraLinear(Linear):
         """For the adapter, which would otherwise be cast to FP8."""
         return base_layer.weight_scale.device, base_layer.float_dtype or torch.float32
 
-    def merge(self, *_: Any, **__: Any) -> None:
-        raise NotImplementedError(
-            "LoRA: merging into a quantized layer would round most of the adapter away; "
-            "merge it into the float model, and quantize that"
-        )
+    merge = refuse_to_merge

@@ -9,9 +9,13 @@ import functools
 import importlib.util
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from torch import nn
 
 from genai_ops.nn import Fp8Experts, QuantizedLinear
 
@@ -52,10 +56,12 @@ def _extend_peft() -> None:
     try:
         from peft.tuners import tuners_utils
         from peft.tuners.lora import model as lora
+        from peft.utils import transformers_weight_conversion as conversion
 
         from genai_ops.compat.lora import LoraLinear
 
         dispatch, include = lora.dispatch_default, tuners_utils._maybe_include_all_linear_layers
+        convert = conversion.convert_peft_config_for_transformers
     except (ImportError, AttributeError) as error:
         warnings.warn(f"genai_ops cannot add its layers to this PEFT: {error}", stacklevel=1)
         return
@@ -69,21 +75,33 @@ def _extend_peft() -> None:
 
     @functools.wraps(include)
     def include_all_linear_layers(config: Any, model: Any) -> Any:
-        targets = getattr(config, "target_modules", None)
         _refuse_experts(config, model)
-        config = include(config, model)
-        if isinstance(targets, str) and targets.lower() == "all-linear":
-            head = getattr(model, "get_output_embeddings", lambda: None)()
-            config.target_modules |= {
-                name
-                for name, layer in model.named_modules()
-                if isinstance(layer, QuantizedLinear) and layer is not head
-                if not name.endswith(".base_layer")
-            }
-        return config
+        with _as_linear_layers(model):
+            return include(config, model)
+
+    @functools.wraps(convert)
+    def convert_for_transformers(config: Any, model: Any, *args: Any, **options: Any) -> Any:
+        with _as_linear_layers(model):
+            if any(isinstance(each, Fp8Experts) for each in model.modules()):
+                include(config, model)  # Else "all-linear" would take in the experts.
+            return convert(config, model, *args, **options)
 
     lora.dispatch_default = dispatch_default
     tuners_utils._maybe_include_all_linear_layers = include_all_linear_layers
+    conversion.convert_peft_config_for_transformers = convert_for_transformers
+
+
+@contextmanager
+def _as_linear_layers(model: nn.Module) -> Iterator[None]:
+    """While PEFT works out an adapter's targets, it finds an `nn.Linear` for each of our layers."""
+    with ExitStack() as undo:
+        for parent in list(model.modules()):
+            for name, layer in parent.named_children():
+                if isinstance(layer, QuantizedLinear):
+                    undo.callback(setattr, parent, name, layer)
+                    sizes = layer.in_features, layer.out_features
+                    setattr(parent, name, nn.Linear(*sizes, device="meta"))
+        yield
 
 
 def _refuse_experts(config: Any, model: Any) -> None:

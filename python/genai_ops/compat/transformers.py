@@ -20,7 +20,7 @@ def install_in_transformers() -> None:
     from genai_ops.checkpoints.quantizer import GenAIOpsConfig
 
     # Its registries refuse a method that it has itself, and cannot tell FP8 from INT4 within one.
-    theirs = modeling_utils.get_hf_quantizer  # type: ignore[attr-defined]
+    theirs: Any = modeling_utils.get_hf_quantizer
     if getattr(theirs, "is_genai_ops", False):
         return
 
@@ -35,7 +35,7 @@ def install_in_transformers() -> None:
         return theirs(config, given, *args, **kwargs)
 
     vars(get_hf_quantizer)["is_genai_ops"] = True
-    modeling_utils.get_hf_quantizer = get_hf_quantizer  # type: ignore[attr-defined]
+    vars(modeling_utils)["get_hf_quantizer"] = get_hf_quantizer
 
 
 def _schemes_of(config: Any, caller: dict[str, Any], is_asked_for: bool) -> schemes.Schemes | None:

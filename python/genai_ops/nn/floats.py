@@ -50,11 +50,11 @@ def is_plain(layer: nn.Module) -> bool:
 def _multiplies(layer: Any, training: bool, exponent: int) -> bool:
     """Runs its `forward` on a small weight, with numbers that no sum rounds."""
     with torch.device("cpu"), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        x, weight, bias = (
+        x, weight, offsets = (
             torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(seed)).bfloat16()
             for seed, shape in enumerate([(2, 3, 8), (5, 8), (5,)])
         )
-        x, bias = x * 2.0**exponent, None if layer.bias is None else bias * 2.0**exponent
+        x, bias = x * 2.0**exponent, None if layer.bias is None else offsets * 2.0**exponent
         twin = object.__new__(type(layer))
         own = {"_parameters": {"weight": weight, "bias": bias}, "training": training}
         vars(twin).update(vars(layer) | own | {"in_features": 8, "out_features": 5})

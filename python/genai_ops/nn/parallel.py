@@ -76,8 +76,8 @@ class ExpertsShare(_AsAShare, Fp8Experts):
 
 def as_a_share(layer: nn.Module, floats: nn.Module, share: Share) -> None:
     kinds = {QuantizedLinear: LinearShare, Fp8Linear: Fp8LinearShare, Fp8Experts: ExpertsShare}
-    layer.__class__ = kinds[type(layer)]  # type: ignore[assignment]
-    whole = sum(each.numel() for each in floats.parameters() if each.dim() > 1)
+    layer.__class__ = kinds[type(layer)]
+    whole = sum(map(torch.numel, floats.parameters())) - sum(map(torch.numel, layer.parameters()))
     vars(layer).update(share=share, whole_elements=whole)
 
 

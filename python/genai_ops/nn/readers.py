@@ -35,7 +35,8 @@ def weight_readers(model: nn.Module) -> dict[nn.Module, str]:
     for module in model.modules():
         is_adapter = hasattr(module, "adapter_layer_names")  # It reads its base only to merge.
         if module._modules and not is_adapter and not isinstance(module, _GUARDED):
-            for method in _methods(type(module)):
+            kind: Any = type(module)
+            for method in _methods(kind):
                 code = method.__code__
                 for read in _reads(method, {code.co_varnames[0]: {module}}, _MOST_NESTED_CALLS):
                     if read is not module:
@@ -44,14 +45,14 @@ def weight_readers(model: nn.Module) -> dict[nn.Module, str]:
 
 
 @cache
-def _methods(kind: type) -> list[FunctionType]:
+def _methods(kind: Any) -> list[FunctionType]:
     owners = (
         each
         for each in kind.__mro__
         if issubclass(each, nn.Module) and each.__name__ not in ("Module", "PreTrainedModel")
     )
     members = (
-        inspect.unwrap(getattr(member, "fget", member))
+        inspect.unwrap(member.fget if isinstance(member, property) else member)  # type: ignore[arg-type]
         for owner in owners
         for name, member in vars(owner).items()
         if isinstance(member, FunctionType | property) and not _SET_UP.search(name)

@@ -88,7 +88,7 @@ def recorded(
     call = SimpleNamespace(name=name, run=run, labels=list(tensors), gradients=gradients or {})
     call.saved = [label for label in tensors if gradients and label not in gradients]
     call.constants = {key: value for key, value in (arguments or {}).items() if key not in tensors}
-    leaves = _Call.apply(call, *tensors.values())
+    leaves = _Call.apply(call, *tensors.values())  # type: ignore[no-untyped-call]
     return pytree.tree_unflatten(leaves, call.structure)
 
 
