@@ -134,6 +134,7 @@ def test_either_may_be_imported_first(imports):
     code = f"""
 import torch, {imports}
 model = genai_ops.quantize_model(torch.nn.Sequential(torch.nn.Linear(4, 4)))
-print(peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"])).get_nb_trainable_parameters()[0])
+model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"]))
+print(model.get_nb_trainable_parameters()[0])
 """
     assert run_python(code) == "64\n"

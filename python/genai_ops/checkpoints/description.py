@@ -121,9 +121,11 @@ class Description:
         if weight.input_scale is not None:
             yield f"{layer}.input_scale", weight.input_scale
 
-    def config_entries(self) -> dict[str, Any]:
+    def config_entries(self, is_an_embedder: bool) -> dict[str, Any]:
+        # Compressed-tensors widens weights in a hook, which sentence-transformers' calls pass by.
+        widening = {"dequantize": True} if is_an_embedder and len(self.layers) == 1 else {}
         entries = {CAP_KEY: next(iter(self.caps), None), FLOATS_KEY: self.floats}
-        entries["quantization_config"] = self.as_config() if self.layers else None
+        entries["quantization_config"] = self.as_config() | widening if self.layers else None
         return {key: value for key, value in entries.items() if value}
 
     def as_config(self) -> dict[str, Any]:

@@ -272,4 +272,5 @@ class _Conversion:
                 each["tie_word_embeddings"] = False
         if unused := self.plan.unexpected([]):
             config[UNUSED_KEY] = unused
-        return config | self.description.config_entries()
+        is_an_embedder = (self.folder / "modules.json").exists() or not self.model.can_generate()
+        return config | self.description.config_entries(is_an_embedder)

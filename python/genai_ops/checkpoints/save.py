@@ -144,5 +144,5 @@ class _Contents:
         remove_quantization(config)
         for key in (CAP_KEY, FLOATS_KEY, "_is_quantized"):
             vars(config).pop(key, None)
-        vars(config).update(self.description.config_entries())
+        vars(config).update(self.description.config_entries(not self.model.can_generate()))
         return config

@@ -137,7 +137,7 @@ class Stream:
             if names[0] not in self._parts:
                 vars(floats).update({"forward": wrapped} if wrapped else {})
                 continue
-            layer: nn.Module
+            layer: Any
             if is_linear(floats):
                 layer = standing_in(self._parts[names[0]], floats, _local(floats.bias))
             else:

@@ -53,9 +53,8 @@ def run(args: argparse.Namespace) -> int:
     except ValueError as error:
         complain(str(error))
         return 2
-    print(
-        f"Quantized {report.layers} layers. Wrote {in_units(report.weight_bytes)} of weights to {args.out}"
-    )
+    size = in_units(report.weight_bytes)
+    print(f"Quantized {report.layers} layers. Wrote {size} of weights to {args.out}")
     for reason, count in Counter(report.skipped.values()).items():
         first = next(name for name, each in report.skipped.items() if each == reason)
         others = f" and {count - 1} more" * (count > 1)
