@@ -19,6 +19,9 @@ from genai_ops.nn.convert import is_quantized
 from genai_ops.nn.experts import is_fused_experts
 from genai_ops.nn.floats import is_conv1d, is_linear, is_plain
 from genai_ops.runtime.files import BadFileError
+from genai_ops.runtime.host import release_freed_memory
+
+_STEPS_BETWEEN_TRIMS = 16
 
 
 class Load:
@@ -137,6 +140,8 @@ class Load:
                 floats |= {} if value is None else {name: value}
                 loading_info.missing_keys.discard(name)
         self.done += 1
+        if self.done % _STEPS_BETWEEN_TRIMS == 0:
+            release_freed_memory()
         self.config._progress(self.done, len(self.steps) + 1)
         return floats
 
@@ -146,6 +151,7 @@ class Load:
             self._device(device_map, weight_names(path, model.get_submodule(path))[0])
         with torch.no_grad():
             tally = self.stream.finish(self.selection.names.__getitem__)
+        release_freed_memory()
         if self.plan:
             with self.plan.tensors:
                 self._unmap(self.plan)

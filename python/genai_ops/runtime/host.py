@@ -1,5 +1,6 @@
 """What Linux says of this machine."""
 
+import ctypes
 import platform
 import re
 from pathlib import Path
@@ -15,3 +16,9 @@ def proc_field(path: str, name: str) -> str | None:
 
 def cpu_name() -> str:
     return proc_field("/proc/cpuinfo", "model name") or platform.machine()
+
+
+def release_freed_memory() -> None:
+    """Glibc keeps freed blocks that lie between live ones, such as float weights between codes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
