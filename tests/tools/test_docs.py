@@ -5,6 +5,7 @@ import re
 import pytest
 
 import genai_ops
+from genai_ops.nn.convert import is_quantized
 from support import ROOT, on_two_ranks, run_python
 
 EXAMPLES = {
@@ -14,7 +15,18 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+CHAT = "README.md-0"
+
+
+@pytest.mark.slow
+def test_the_chat(capsys):
+    assert len(EXAMPLES[CHAT].splitlines()) < 10
+    exec(EXAMPLES[CHAT].replace("max_new_tokens", "do_sample=False, max_new_tokens"), scope := {})
+    assert is_quantized(scope["chat"].model)
+    assert "blue" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != CHAT])
 def test_example(name, tmp_path, monkeypatch):
     code = EXAMPLES[name]
     assert "assert " in code

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from genai_ops.nn import Fp8Experts, QuantizedLinear
 
+_WINDOWS_FOR_LAYERS = 4  # Their errors settle quickly, and cost a third of the time.
+
 
 @dataclass
 class Quality:
@@ -44,7 +46,9 @@ def measure(
         for name, floats in _counterparts(model, reference).items():
             hook = partial(compare, name)
             hooks.enter_context(floats.register_forward_hook(hook, with_kwargs=True))
-        for window in windows:
+        for done, window in enumerate(windows):
+            if done == _WINDOWS_FOR_LAYERS:
+                hooks.close()
             ids = window.to(model.device)
             ours, following = _log_probabilities(model, ids), ids[0, 1:, None]
             sums["loss"] -= ours.gather(1, following).sum().item()

@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--recipe", choices=ALL_RECIPES, help="for a float MODEL (default: rowwise)")
     add("--text", type=Path, metavar="FILE", help="(default: the Python language reference)")
-    add("--tokens", type=int, default=8192, help="the most to score (default: %(default)s)")
+    add("--tokens", type=int, default=4096, help="the most to score (default: %(default)s)")
     add("--device", default="cpu")
     add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
     parser.set_defaults(run=run)
