@@ -57,10 +57,9 @@ def test_weights_that_are_not_in_safetensors(tmp_path):
 
 def test_a_model_is_freed_without_the_collector(tmp_path):
     tiny().save_pretrained(tmp_path)
-    model = streamed(tmp_path)
-    gc.collect()
     gc.disable()
     try:
+        model = streamed(tmp_path)
         weight = weakref.ref(model.model.layers[0].mlp.up_proj.packed_weight)
         del model
         assert weight() is None

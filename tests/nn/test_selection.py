@@ -146,3 +146,27 @@ except TypeError as error:
 """
     said = run_python(f"import sys; sys.path.append('{ROOT / '.venv/apart'}'){code}")
     assert "0.weight is a Int8Tensor, which is quantized or sharded already" in said
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "groupwise", "tensorwise"])
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "WhisperForCausalLM", "MambaForCausalLM"])
+def test_a_state_dict_with_the_releases_choice_of_layers(name, recipe):
+    old = build(name)
+    for path in set(names_of(old, nn.Linear)) - {"lm_head"}:
+        old.set_submodule(path, Fp8Linear.from_float(old.get_submodule(path), recipe))
+    blank = build(name)
+    for parameter in blank.parameters():
+        parameter.data.zero_()
+    model, expected = (
+        copy.deepcopy(quantize_model(blank, recipe)),
+        quantize_model(build(name), recipe),
+    )
+    model.load_state_dict(old.state_dict())
+    for key, value in expected.state_dict().items():
+        is_widened = "dt_proj.weight" in key
+        torch.testing.assert_close(
+            model.state_dict()[key].float(),
+            value.float(),
+            rtol=is_widened / 16,
+            atol=is_widened / 1e4,
+        )

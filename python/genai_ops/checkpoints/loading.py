@@ -157,7 +157,7 @@ class Load:
                 self._unmap(self.plan)
         if not recipe and not is_quantized(model):
             raise BadFileError(f"{self.folder}: it has no quantized linear layer")
-        selection.record(self.reasons)
+        selection.record(model, self.reasons)
         guard_weight_readers(model)
         for path, fixed in self.fixed_scales.items():
             layer = model.get_submodule(path)

@@ -128,10 +128,10 @@ class GenAIOpsQuantizer(HfQuantizer):
         self._device_map = device_map  # It is called again once "auto" has been worked out.
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        self._files = [Path(each) for each in kwargs.get("checkpoint_files") or ()]
+        files = [Path(each) for each in kwargs.get("checkpoint_files") or ()]
         self._tensors = None
-        if self._files and self._files[0].suffix == ".safetensors":
-            self._tensors = Tensors.holding(self._files)
+        if files and files[0].suffix == ".safetensors":
+            self._tensors = Tensors.holding(files)
             kwargs["checkpoint_files"][:] = map(str, self._tensors.shards)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:

@@ -11,6 +11,7 @@ from genai_ops.nn.calibration import Batches, check_calibration, input_scales
 from genai_ops.nn.experts import Fp8Experts, Projection, is_fused_experts
 from genai_ops.nn.floats import is_conv1d, is_linear, matrix_of
 from genai_ops.nn.linear import QuantizedLinear, check_weight, linear_type
+from genai_ops.nn.migration import accept_floats
 from genai_ops.nn.selection import Selection, record
 from genai_ops.runtime.loading import require_own_memory
 from genai_ops.weights.recipes import check_recipe, quantize_weight
@@ -49,7 +50,7 @@ def replace_layers(
         tally.add(floats, layer)
         for name in names:
             model.set_submodule(name, layer)
-    record(skipped)
+    record(model, skipped)
     tally.report(len(skipped))
 
 
@@ -96,6 +97,8 @@ def standing_in(layer: QuantizedLinear, floats: Any, bias: Any) -> QuantizedLine
         if not name.startswith("_") and name not in vars(layer) and not hasattr(type(layer), name):
             vars(layer)[name] = value
     layer.float_dtype, layer.was_transposed = floats.weight.dtype, is_conv1d(floats)
+    if type(floats) is not nn.Linear:
+        accept_floats(layer)
     return layer.train(floats.training)
 
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from genai_ops.nn.experts import is_fused_experts
 from genai_ops.nn.floats import is_conv1d, is_linear, is_plain
+from genai_ops.nn.migration import accept_codes
 from genai_ops.nn.readers import weight_readers
 from genai_ops.weights.recipes import FORMATS
 
@@ -199,11 +200,13 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=5)
 
 
-def record(reasons: dict[nn.Module, str]) -> None:
+def record(model: nn.Module, reasons: dict[nn.Module, str]) -> None:
     """For `skipped_layers`. A reason is kept on its layer, so that it follows a copy."""
+    embeddings = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
     for layer, reason in reasons.items():
         if reason:
             vars(layer)[_REASON] = reason
+            accept_codes(layer, is_tied=layer._parameters.get("weight") in embeddings)
 
 
 def skipped_layers(model: nn.Module) -> dict[str, str]:
