@@ -190,3 +190,43 @@ def test_an_embedder_with_a_dense_head(installed, tmp_path):
     loaded = SentenceTransformer(str(tmp_path / "out"))
     assert is_quantized(loaded)
     assert (loaded.encode("w3 w4") == model.encode("w3 w4")).all()
+
+
+@pytest.mark.filterwarnings("ignore:save_model")
+@pytest.mark.parametrize("size", ["1GB", "100KB"])
+def test_weights_that_transformers_has_saved_again_are_floats(installed, tmp_path, size):
+    quantize_model(architectures.build("GPT2LMHeadModel")).save_pretrained(
+        tmp_path, max_shard_size=size
+    )
+    assert is_quantized(AutoModelForCausalLM.from_pretrained(tmp_path))
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    AutoModelForCausalLM.from_config(config).save_pretrained(
+        again := tmp_path / "again", max_shard_size=size
+    )
+    assert not is_quantized(AutoModelForCausalLM.from_pretrained(again))
+    assert load_model(again, recipe="int8").transformer.h[0].mlp.c_fc.recipe == "int8"
+
+
+def test_a_loaded_models_config_builds_a_float_model(tmp_path):
+    save_model(quantize_model(tiny()), tmp_path)
+    config = load_model(tmp_path, dtype="float32").config
+    AutoModelForCausalLM.from_config(config).save_pretrained(floats := tmp_path / "float")
+    assert not is_quantized(AutoModelForCausalLM.from_pretrained(floats, config=config))
+    assert is_quantized(
+        AutoModelForCausalLM.from_pretrained(floats, config=streamed(floats).config)
+    )
+
+
+def test_skip_and_recipe_on_a_quantized_checkpoint(installed, tmp_path):
+    write(floats := tiny("Qwen3Moe"), FORMATS["quark"], tmp_path)
+    with pytest.warns(UserWarning, match="are widened"):
+        model = load_model(tmp_path, skip=["experts", "q_proj"])
+    reasons = set(skipped_layers(model).values())
+    assert reasons == {
+        "skip has 'experts'",
+        "skip has 'q_proj'",
+        "the checkpoint holds it as floats",
+    }
+    assert distance(logits(model), logits(floats)) < 0.1
+    with pytest.warns(UserWarning, match="keeps its own scheme in place of 'int8'"):
+        streamed(tmp_path, "int8")

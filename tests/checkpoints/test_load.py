@@ -154,6 +154,7 @@ def put(name, value):
             put("lm_head.weight", lambda old: old.to(E4M3)),
             "lm_head.weight is FP8, but config.json does not quantize it",
         ),
+        ("fbgemm", put("v_head.0.weight", torch.ones(1)), "pass ignore=['v_head.*.*']"),
         (
             "fbgemm",
             put("lm_head.weight", lambda old: old.char()),

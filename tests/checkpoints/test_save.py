@@ -186,3 +186,12 @@ def test_files_are_saved_with_the_model(tmp_path):
     save.save_with_files(model, tmp_path / "out", [tmp_path / "vocab.txt"])
     assert (tmp_path / "out/vocab.txt").read_text() == "a\n"
     assert torch.equal(logits(load_model(tmp_path / "out")), logits(model))
+
+
+def test_transformers_reads_groupwise_layers_with_a_partial_block(tmp_path):
+    save_model(
+        model := quantize_model(tiny(hidden_size=192, intermediate_size=256), "groupwise"), tmp_path
+    )
+    assert torch.equal(logits(load_model(tmp_path)), logits(model))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert distance(logits(theirs), logits(model)) < 0.1

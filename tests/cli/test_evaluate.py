@@ -53,6 +53,7 @@ def test_the_figures_and_the_worst_layer(floats, capsys):
     assert list(found)[6] == "model.layers.1.mlp.down_proj"
     assert rows(capsys, "evaluate float --recipe int8 --text text.txt") == found
     assert rows(capsys, "evaluate out --text text.txt") == dict(list(found.items())[:2])
+    assert main(["evaluate", "float", "--against", "out"]) == 2
     same = rows(capsys, "evaluate float --against float --text text.txt")
     assert list(same.values())[-2:] == ["0.00000", "100.00%"]
 

@@ -138,3 +138,19 @@ model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"]))
 print(model.get_nb_trainable_parameters()[0])
 """
     assert run_python(code) == "64\n"
+
+
+@pytest.mark.parametrize("saved", ["down_proj", "mlp"])
+def test_modules_to_save_train_and_load(tmp_path, saved):
+    floats, options = tiny(), {"modules_to_save": [saved]}
+    base = quantize_model(copy.deepcopy(floats))
+    model, floats = adapted(copy.deepcopy(base), **options), adapted(floats, **options)
+    assert cosine(gradients(model), gradients(floats)) > 0.98
+    floats.save_pretrained(tmp_path)
+    assert distance(logits(peft.PeftModel.from_pretrained(base, tmp_path)), logits(floats)) < 0.1
+
+
+def test_targets_that_are_named_like_the_experts_parts():
+    targets = ["q_proj", "gate_proj", "up_proj", "down_proj"]
+    models = (adapted(each, targets) for each in (tiny("Mixtral"), quantize_model(tiny("Mixtral"))))
+    assert len({each.get_nb_trainable_parameters()[0] for each in models}) == 1

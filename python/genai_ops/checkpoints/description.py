@@ -24,7 +24,13 @@ def _strategy(block: Block, by_row: str) -> dict[str, Any]:
 def _scheme_of(weight: QuantizedWeight) -> dict[str, Any]:
     row, is_dynamic = weight.format, weight.input_scale is None
     element = {"num_bits": row.bits, "type": kind_of(row), "symmetric": True}
-    inputs = element | _strategy(row.activation_block if is_dynamic else (0, 0), "token")
+    block = row.activation_block
+    if block[1] and weight.codes.shape[1] % block[1]:
+        block = (
+            1,
+            0,
+        )  # Compressed-tensors fails on a partial group. We load it as the same recipe.
+    inputs = element | _strategy(block if is_dynamic else (0, 0), "token")
     has_inputs = row.quantizes_input or not is_dynamic
     return {
         "format": f"{kind_of(row)}-quantized",
@@ -81,7 +87,7 @@ class Description:
         for target in self.names.split_weights() if quantized else ():
             if not any(name.endswith(target.removesuffix(".weight")) for name in quantized):
                 self.unreadable.append(
-                    f"it fails on this architecture unless {target} is quantized"
+                    f"it fails on such a model unless that has a quantized {target}"
                 )
         if self.unreadable:
             warnings.warn(

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ CONFIG, WHOLE, INDEX = "config.json", "model.safetensors", "model.safetensors.in
 COMPANIONS = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*.jinja", "special_tokens_map.json",
               "added_tokens.json", "chat_template.json", "*processor_config.json")  # fmt: skip
 """The files of a model's tokenizer and processor."""
+WRITER = {"writer": "genai_ops"}
+"""In the metadata of the shards and the index that we write."""
 _LARGEST_JSON_MIB = 64
 _MOST_OPEN_SHARDS = 4
 
@@ -84,6 +86,18 @@ def listed_in_the_index(index: Path) -> dict[str, str]:
         ):
             raise BadFileError(f"{index}: it puts {name} in {file!r}, outside its folder")
     return listed
+
+
+def is_ours(find: Callable[[str], Path | None]) -> bool:
+    """Whether we wrote the weights. `find` gives a file of the checkpoint, if it has that."""
+    from safetensors import safe_open
+
+    if whole := find(WHOLE):
+        with _naming(whole), safe_open(whole, "pt", backend="pread") as shard:
+            metadata = shard.metadata()
+    else:
+        metadata = read_json(index).get("metadata") if (index := find(INDEX)) else None
+    return isinstance(metadata, dict) and WRITER.items() <= metadata.items()
 
 
 def _identity(path: Path) -> tuple[int, ...]:

@@ -33,7 +33,7 @@ def load_model(
     Args:
         dtype: Of what is not quantized. The default is the checkpoint's.
         recipe: Quantizes a float checkpoint as it loads, as `quantize_model` would with `skip`
-            and `calibration`.
+            and `calibration`. In a quantized one, the layers in `skip` are widened.
         ignore: Patterns, such as "*.k_scale", of tensors to leave unused. Any other is an error.
         progress: Is called with the steps done, and their total.
         options: For `from_pretrained`, such as `revision`, `device_map` or `tp_plan`.
@@ -43,6 +43,7 @@ def load_model(
     if recipe is not None:
         check_recipe("load_model", recipe)
     dtype = options.pop("torch_dtype", None) or dtype
+    dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype not in (None, "auto", *FLOAT_DTYPES):
         raise TypeError(f"load_model: dtype is {dtype}, but must be one of {FLOAT_DTYPES}")
     for name in ("quantization_config", "gguf_file", "state_dict", "output_loading_info"):
@@ -55,6 +56,8 @@ def load_model(
     config = GenAIOpsConfig(recipe, skip, ignore=ignore, calibration=calibration)
     where = {name: options.pop(name) for name in hub.OPTIONS if name in options}
     folder = hub.folder_of(path_or_name, variant=options.get("variant"), **where)
+    if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+        raise BadFileError(f"{folder}: it is an adapter; load its base, and call load_adapter")
     scheme_of = None if recipe else schemes.read(folder)
     if recipe:
         schemes.require_float(folder)

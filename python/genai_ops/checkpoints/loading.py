@@ -60,14 +60,22 @@ class Load:
         recipes = {names[layer][0]: "" for layer, why in self.reasons.items() if not why}
         for stored, (recipe, fixed) in schemes.stored_as_floats(self.folder, self.model).items():
             path = self.names.route(stored)[0].rpartition(".")[0]
-            if self.plan and (layer := self.plan.modules.get(path)) in names:
+            layer = self.plan and self.plan.modules.get(path)
+            if layer is not None and layer in names and not self._why_skipped(layer):
                 recipes[path], self.reasons[layer] = recipe, ""
                 self.fixed_scales |= {} if fixed is None else {path: fixed}
         return recipes
 
+    def _why_skipped(self, layer: nn.Module) -> str:
+        """The default, which names the head, does not undo what a checkpoint's writer chose."""
+        skip = [each for each in self.config.skip if each != selection.HEAD]
+        return self.selection.why_skipped(layer, skip)
+
     def _why_float(self, layer: nn.Module, path: str) -> str:
         """Of a layer in a quantized checkpoint, whose writer has made the choice."""
         assert self.plan
+        if why := self._why_skipped(layer):
+            return why
         steps = [self.plan.step_of.get(name) for name in weight_names(path, layer)]
         if not all(step and len(step.weights) == len(step.inputs) for step in steps):
             return "the checkpoint holds it as floats"
@@ -78,6 +86,10 @@ class Load:
         if layer in self.selection.readers or not is_plain(layer):
             return self.selection.why_float(layer)
         return "its codes are stored transposed" if is_conv1d(layer) else ""
+
+    def _is_skipped(self, weight: str) -> bool:
+        layer = self.model.get_submodule(weight.rpartition(".")[0])
+        return layer in self.selection.names and bool(self._why_skipped(layer))
 
     def _check(self, plan: Plan) -> None:
         is_strict, kinds = self.config._is_strict, self.model.config.architectures
@@ -96,7 +108,8 @@ class Load:
                         weight.codes, f"is quantized, so {other} cannot share it"
                     )
             scales = [each.input_scale for each in step.weights if each.input_scale]
-            plan.refuse_dropping([] if runs_quantized else scales, self.config.ignore)
+            if scales and not runs_quantized and not self._is_skipped(name):
+                plan.refuse_dropping(scales, self.config.ignore)
             if runs_quantized and step.weights:
                 self.model.all_tied_weights_keys.pop(name, None)
 

@@ -250,6 +250,9 @@ def _why_unused(unused: list[str], ignore: list[str]) -> str:
         return f"{problem}, whose attention is not quantized; pass ignore={patterns}"
     if ".weight_scale" in unused[0]:
         return f"{problem}; its layer's weight is not quantized, or has another scale"
+    if not any(map(_OF_A_QUANTIZER.search, unused)):
+        patterns = ignore + sorted({re.sub(r"\d+|[^.]+$", "*", name) for name in unused})
+        return f"{problem}; to leave it unused, pass ignore={patterns}"
     return problem
 
 

@@ -74,6 +74,10 @@ class GenAIOpsConfig(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, Any]:
         return {name: copy.copy(value) for name, value in vars(self).items() if name[0] != "_"}
 
+    def get(self, name: str, default: Any = None) -> Any:
+        """Transformers takes it for a dict when a model's config is passed to another load."""
+        return self.to_dict().get(name, default)
+
     def __iter__(self) -> Any:
         return iter(self.to_dict().items())
 
@@ -153,4 +157,6 @@ class GenAIOpsQuantizer(HfQuantizer):
         load.finish(self._device_map)
         self.quantization_config = GenAIOpsConfig(**self.quantization_config.to_dict())
         model.config.quantization_config = self.quantization_config
+        if load.config._is_strict or load.config.recipe is None:
+            del model.config.quantization_config  # So that the config can build a float model.
         return model

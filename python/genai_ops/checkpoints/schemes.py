@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from genai_ops.checkpoints.files import read_json
+from genai_ops.checkpoints.files import is_ours, read_json
 from genai_ops.runtime import core
 from genai_ops.runtime.files import BadFileError
 from genai_ops.weights.recipes import BLOCK, FORMATS, Format
@@ -20,7 +20,7 @@ CAP_KEY = "genai_ops_activation_scale_ub"
 """In config.json, since compressed-tensors has no place for it."""
 FLOATS_KEY = "genai_ops_stored_as_floats"
 """In config.json: weights to quantize as they load, since transformers cannot read their codes."""
-MODELOPT_FILE = "hf_quant_config.json"
+_MODELOPT_FILE = "hf_quant_config.json"
 _KEYS = ("quantization_config", "compression_config")
 STORABLE = {
     name: row
@@ -224,10 +224,11 @@ METHODS = tuple(_FORMATS)
 
 def read(folder: Path) -> Schemes | None:
     """None for a checkpoint that is not quantized."""
-    beside = folder / MODELOPT_FILE
-    return of_config(
-        path := folder / "config.json", read_json(path), beside if beside.exists() else None
-    )
+    return of_config(path := folder / "config.json", read_json(path), files_in(folder))
+
+
+def files_in(folder: Path) -> Callable[[str], Path | None]:
+    return lambda name: folder / name if (folder / name).exists() else None
 
 
 def quantization_of(whole: Config) -> Any:
@@ -235,14 +236,15 @@ def quantization_of(whole: Config) -> Any:
     return next((home[key] for key in _KEYS for home in homes if home.get(key)), None)
 
 
-def of_config(path: Path, whole: Config, beside: Path | None) -> Schemes | None:
-    """`beside` is ModelOpt's own file."""
+def of_config(path: Path, whole: Config, find: Callable[[str], Path | None]) -> Schemes | None:
+    """`find` gives another file of the checkpoint, if it has that."""
     try:
         config = quantization_of(whole)
-        if beside and (config or {}).get("quant_method") in (None, "modelopt"):
+        may_be_modelopts = (config or {}).get("quant_method") in (None, "modelopt")
+        if may_be_modelopts and (beside := find(_MODELOPT_FILE)):
             config = read_json(path := beside) | {"quant_method": "modelopt"}
         if config is None or config.get("quant_method") == "genai_ops":
-            return (lambda _: None) if whole.get(FLOATS_KEY) else None
+            return (lambda _: None) if whole.get(FLOATS_KEY) and is_ours(find) else None
         inner = config.get("quantization_config") or config
         default = "compressed-tensors" if "config_groups" in inner else None
         default = "modelopt" if "quant_algo" in config else default
@@ -265,6 +267,8 @@ def remove_quantization(config: Any) -> None:
 
 def stored_as_floats(folder: Path, model: Any) -> dict[str, tuple[str, float | None]]:
     """Each one's recipe and fixed input scale, by its name in the checkpoint."""
+    if not is_ours(files_in(folder)):  # Transformers keeps the list when it saves other weights.
+        return {}
     try:
         return {
             name: (

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from genai_ops.checkpoints.files import INDEX, WHOLE
+from genai_ops.checkpoints.files import INDEX, WHOLE, WRITER
 
 DEFAULT_SHARD_BYTES = 2 << 30
 
@@ -49,7 +49,7 @@ def _in_shards(specs: Mapping[str, Spec], most_bytes: int) -> list[list[str]]:
 
 def _write_header(path: Path, specs: Mapping[str, Spec]) -> dict[str, int]:
     """Returns where each tensor goes in the file."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"} | WRITER}
     starts, end = {}, 0
     # The widest elements go first, so that every tensor is aligned when the file is mapped.
     for name in sorted(
@@ -76,7 +76,7 @@ def write_shards(
         places |= {name: (file, start) for name, start in starts.items()}
     if len(shards) > 1:
         index = {
-            "metadata": {"total_size": sum(spec.nbytes for spec in specs.values())},
+            "metadata": {"total_size": sum(spec.nbytes for spec in specs.values())} | WRITER,
             "weight_map": {name: places[name][0] for name in specs},
         }
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")

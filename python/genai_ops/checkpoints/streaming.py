@@ -84,7 +84,7 @@ class Stream:
     def _floats(self, value: Value, like: Tensor) -> Tensor:
         if isinstance(value, QuantizedWeight):
             warnings.warn(
-                f"{self.caller}: quantized weights of layers that cannot run quantized are "
+                f"{self.caller}: the quantized weights of layers that stay float are "
                 "widened; see genai_ops.skipped_layers",
                 stacklevel=1,
             )

@@ -72,6 +72,8 @@ def _models(args: argparse.Namespace) -> tuple[Any, Any, Any]:
     if against is None:
         return tokenizer, model, None
     theirs, reference = language_model.load_as_stored(against, **options)
+    if is_quantized(reference):
+        raise ValueError(f"--against must be a float model, but {against} is quantized")
     sizes = {each.config.get_text_config().vocab_size for each in (model, reference)}
     if theirs.get_vocab() != tokenizer.get_vocab() or len(sizes) > 1:
         raise ValueError(f"--against: {against} has another vocabulary than {args.model}")

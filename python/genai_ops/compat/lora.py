@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import Linear
+from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from genai_ops.checkpoints.models import refuse_to_merge
+from genai_ops.nn import Fp8Experts, QuantizedLinear
 
 # The others read the base's weight, or rewrite it.
 _INITS = (True, False, "gaussian", "orthogonal", "eva")
@@ -36,3 +39,19 @@ class LoraLinear(Linear):  # type: ignore[misc]
         return base_layer.weight_scale.device, base_layer.float_dtype or torch.float32
 
     merge = refuse_to_merge
+
+
+def widened(module: nn.Module) -> nn.Module:
+    """With a float layer for each quantized one, so that `modules_to_save` can train them."""
+    if isinstance(module, Fp8Experts):
+        raise ValueError("modules_to_save takes in quantized experts; put 'experts' in skip")
+    if not isinstance(module, QuantizedLinear):
+        for name, child in module.named_children():
+            setattr(module, name, widened(child))
+        return module
+    weight = module.dequantize(module.float_dtype or torch.float32)
+    with torch.device("meta"):
+        layer = Conv1D(*weight.shape) if module.was_transposed else nn.Linear(*weight.T.shape)
+    layer.weight = nn.Parameter(weight.T.contiguous() if module.was_transposed else weight)
+    layer.bias = module.bias  # type: ignore[assignment]
+    return layer

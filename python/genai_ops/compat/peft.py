@@ -7,6 +7,7 @@ any other layer.
 import copy
 import functools
 import importlib.util
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from typing import Any
 from torch import nn
 
 from genai_ops.nn import Fp8Experts, QuantizedLinear
+from genai_ops.nn.convert import is_quantized
+from genai_ops.nn.experts import PROJECTIONS
 
 
 def support_peft() -> None:
@@ -56,12 +59,14 @@ def _extend_peft() -> None:
     try:
         from peft.tuners import tuners_utils
         from peft.tuners.lora import model as lora
+        from peft.utils import ModulesToSaveWrapper
         from peft.utils import transformers_weight_conversion as conversion
 
-        from genai_ops.compat.lora import LoraLinear
+        from genai_ops.compat.lora import LoraLinear, widened
 
         dispatch, include = lora.dispatch_default, tuners_utils._maybe_include_all_linear_layers
         convert = conversion.convert_peft_config_for_transformers
+        update = ModulesToSaveWrapper.update
     except (ImportError, AttributeError) as error:
         warnings.warn(f"genai_ops cannot add its layers to this PEFT: {error}", stacklevel=1)
         return
@@ -76,6 +81,7 @@ def _extend_peft() -> None:
     @functools.wraps(include)
     def include_all_linear_layers(config: Any, model: Any) -> Any:
         _refuse_experts(config, model)
+        _exclude_projections(config, model)
         with _as_linear_layers(model):
             return include(config, model)
 
@@ -86,6 +92,13 @@ def _extend_peft() -> None:
                 include(config, model)  # Else "all-linear" would take in the experts.
             return convert(config, model, *args, **options)
 
+    @functools.wraps(update)
+    def update_modules_to_save(wrapper: Any, adapter_name: str, **options: Any) -> Any:
+        if adapter_name not in wrapper.modules_to_save and is_quantized(wrapper.original_module):
+            wrapper.modules_to_save[adapter_name] = widened(copy.deepcopy(wrapper.original_module))
+        return update(wrapper, adapter_name, **options)
+
+    ModulesToSaveWrapper.update = update_modules_to_save
     lora.dispatch_default = dispatch_default
     tuners_utils._maybe_include_all_linear_layers = include_all_linear_layers
     conversion.convert_peft_config_for_transformers = convert_for_transformers
@@ -102,6 +115,20 @@ def _as_linear_layers(model: nn.Module) -> Iterator[None]:
                     sizes = layer.in_features, layer.out_features
                     setattr(parent, name, nn.Linear(*sizes, device="meta"))
         yield
+
+
+def _exclude_projections(config: Any, model: Any) -> None:
+    """The parts of `Fp8Experts` are named like layers, but the float model has no such modules."""
+    homes = {
+        name.rpartition(".")[2]
+        for name, each in model.named_modules()
+        if isinstance(each, Fp8Experts)
+    }
+    names = {f"{home}.{part}" for home in homes for part in PROJECTIONS}
+    if names and isinstance(excluded := getattr(config, "exclude_modules", None), str):
+        config.exclude_modules = "|".join([excluded, *(f".*{re.escape(each)}" for each in names)])
+    elif names and hasattr(config, "exclude_modules"):
+        config.exclude_modules = names.union(excluded or ())
 
 
 def _refuse_experts(config: Any, model: Any) -> None:

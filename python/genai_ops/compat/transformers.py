@@ -30,6 +30,12 @@ def install_in_transformers() -> None:
             frame = inspect.currentframe()
             caller = frame.f_back.f_locals if frame and frame.f_back else {}
             if scheme_of := _schemes_of(config, caller, is_asked_for=given is not None):
+                if given is not None and given.recipe and not given.ignore:
+                    warnings.warn(
+                        "from_pretrained: the checkpoint is quantized already, "
+                        f"so it keeps its own scheme in place of {given.recipe!r}",
+                        stacklevel=2,
+                    )
                 schemes.remove_quantization(config)
                 given = (given or GenAIOpsConfig()).for_a_checkpoint(scheme_of)
         return theirs(config, given, *args, **kwargs)
@@ -42,29 +48,25 @@ def _schemes_of(config: Any, caller: dict[str, Any], is_asked_for: bool) -> sche
     """`caller` has the variables of `from_pretrained`, which alone knows where the files are."""
     from transformers.utils import cached_file
 
-    whole, beside = vars(config) | {"text_config": vars(config.get_text_config())}, None
+    whole = vars(config) | {"text_config": vars(config.get_text_config())}
     name, quantization = caller.get("pretrained_model_name_or_path"), schemes.quantization_of(whole)
-    if quantization is not None and not isinstance(quantization, dict):
-        return None  # The caller has put a config of their own there.
-    method = (quantization or {}).get("quant_method")
-    if name is not None and method in (None, "modelopt"):
-        quietly = dict.fromkeys(_CACHED_FILE_ERRORS, False)
-        found = cached_file(name, schemes.MODELOPT_FILE, **quietly, **caller["download_kwargs"])
-        beside = Path(found) if found else None
+    if name is None or not isinstance(quantization, dict | None):
+        return None  # The caller has brought the weights, or a config of their own.
+
+    def find(file: str) -> Path | None:
+        errors = ("gated_repo", "missing_entries", "connection_errors")
+        quietly: Any = {f"_raise_exceptions_for_{each}": False for each in errors}
+        found = cached_file(name, file, **quietly, **caller["download_kwargs"])
+        return Path(found) if found else None
+
     try:
-        scheme_of = schemes.of_config(Path(str(name), "config.json"), whole, beside)
+        scheme_of = schemes.of_config(Path(name, "config.json"), whole, find)
         if (quantization or {}).get("kv_cache_scheme") and not is_asked_for:
             raise BadFileError(f"{name}: its attention is quantized")
     except BadFileError as error:
         if is_asked_for:
             raise
-        if beside or method in schemes.METHODS:
+        if (quantization or {}).get("quant_method") in (None, *schemes.METHODS):
             warnings.warn(f"genai_ops leaves this model to transformers: {error}", stacklevel=2)
         return None
     return scheme_of
-
-
-_CACHED_FILE_ERRORS = tuple(
-    f"_raise_exceptions_for_{kind}"
-    for kind in ("gated_repo", "missing_entries", "connection_errors")
-)

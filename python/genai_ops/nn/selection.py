@@ -144,6 +144,10 @@ class Selection:
             return "" if is_fused_experts(layer) else f"no grouped GEMM runs experts like {kind}"
         return "" if is_plain(layer) else f"{kind} does more than a linear layer"
 
+    def why_skipped(self, layer: nn.Module, skip: list[str]) -> str:
+        named = (each for each in skip if any(_matches(name, each) for name in self.names[layer]))
+        return next((f"skip has {each!r}" for each in named), "")
+
     def is_head(self, layer: nn.Module) -> bool:
         return is_linear(layer) and any(self._is_head(layer, name) for name in self.names[layer])
 
@@ -153,14 +157,11 @@ class Selection:
         for pattern in patterns:
             if pattern != HEAD and not any(_matches(name, pattern) for name in self._modules):
                 _warn(f"{caller}: skip entry {pattern!r} matches nothing")
-        for layer, names in self.names.items():
-            named = (each for each in patterns if any(_matches(name, each) for name in names))
+        for layer in self.names:
             if HEAD in patterns and self.is_head(layer):
                 reasons[layer] = _A_HEAD
-            elif pattern := next(named, ""):
-                reasons[layer] = f"skip has {pattern!r}"
             else:
-                reasons[layer] = self.why_float(layer)
+                reasons[layer] = self.why_skipped(layer, patterns) or self.why_float(layer)
         chosen = [layer for layer, reason in reasons.items() if not reason]
         if heads := [layer for layer in chosen if self.is_head(layer)]:
             _warn(
