@@ -130,7 +130,7 @@ class Description:
     def config_entries(self, is_an_embedder: bool) -> dict[str, Any]:
         # Compressed-tensors widens weights in a hook, which sentence-transformers' calls pass by.
         widening = {"dequantize": True} if is_an_embedder and len(self.layers) == 1 else {}
-        entries = {CAP_KEY: next(iter(self.caps), None), FLOATS_KEY: self.floats}
+        entries: dict[str, Any] = {CAP_KEY: next(iter(self.caps), None), FLOATS_KEY: self.floats}
         entries["quantization_config"] = self.as_config() | widening if self.layers else None
         return {key: value for key, value in entries.items() if value}
 

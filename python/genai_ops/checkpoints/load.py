@@ -20,7 +20,7 @@ def load_model(
     path_or_name: str | os.PathLike[str],
     *,
     device: torch.device | str = "cpu",
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     recipe: str | None = None,
     skip: Iterable[str] = ("lm_head",),
     ignore: Iterable[str] = (),

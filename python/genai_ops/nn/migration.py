@@ -29,6 +29,7 @@ def _widen(is_tied: bool, layer: Any, state: dict[str, Any], prefix: str, *_: An
     if not isinstance(codes, Tensor) or not isinstance(scale, Tensor) or codes.itemsize != 1:
         return
     n, k = layer.weight.shape
+    blocks: dict[Any, tuple[int, int]]
     blocks = {(-(-n // BLOCK[0]), -(-k // BLOCK[1])): BLOCK, (n, 1): (1, 0), (1, 1): (0, 0)}
     if codes.shape == (n, k) and (block := blocks.get(tuple(scale.shape))):
         weight = (codes.float() * per_element(scale, block, n, k)).to(layer.weight.dtype)
