@@ -29,7 +29,9 @@ def read_text(path: Path) -> str:
         text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeError as error:
         raise BadFileError(f"{path}: it is not Unicode text; save it as UTF-8: {error}") from None
-    if "\0" in text or not text.strip():
+    if "\0" in text:
+        raise BadFileError(f"{path}: it has a NUL character, so it is not plain text")
+    if not text.strip():
         raise BadFileError(f"{path}: it holds no text")
     return text.strip()
 
