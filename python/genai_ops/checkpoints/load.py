@@ -66,7 +66,7 @@ def load_model(
             f"{folder / 'config.json'}: it has no quantization_config; pass a recipe to quantize it"
         )
     model = _from_pretrained(
-        folder, config.for_a_checkpoint(scheme_of, True, progress), dtype, options
+        folder, config._for_a_checkpoint(scheme_of, True, progress), dtype, options
     )
     if not is_quantized(model):
         raise BadFileError(f"{folder}: it has no quantized linear layer")
@@ -118,7 +118,7 @@ class Loader:
 
         def fill() -> None:
             config = GenAIOpsConfig(self.recipe, self.skip, ignore=ignore)
-            config = config.for_a_checkpoint(self.scheme_of, is_strict=True)
+            config = config._for_a_checkpoint(self.scheme_of, is_strict=True)
             options = {"device_map": {"": self.device}}
             vars(self.model).update(
                 vars(_from_pretrained(folder, config, self.model.dtype, options))

@@ -59,7 +59,7 @@ class GenAIOpsConfig(QuantizationConfigMixin):
         self._is_strict = False
         self._progress: Callable[[int, int], None] = _no_progress
 
-    def for_a_checkpoint(
+    def _for_a_checkpoint(
         self,
         scheme_of: schemes.Schemes | None,
         is_strict: bool = False,

@@ -37,7 +37,7 @@ def install_in_transformers() -> None:
                         stacklevel=2,
                     )
                 schemes.remove_quantization(config)
-                given = (given or GenAIOpsConfig()).for_a_checkpoint(scheme_of)
+                given = (given or GenAIOpsConfig())._for_a_checkpoint(scheme_of)
         return theirs(config, given, *args, **kwargs)
 
     vars(get_hf_quantizer)["is_genai_ops"] = True
