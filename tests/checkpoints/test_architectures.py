@@ -117,9 +117,8 @@ def test_an_architecture(name, tmp_path):
         assert not any(report.values())
         assert distance(logits(theirs), expected) < 2 * distance(expected, logits(floats)) + 0.01
         for key, weight in dequantized(model):  # Running it has made transformers widen these.
-            assert distance(theirs.get_parameter(key), weight) < (
-                1e-6 if folder == "ours" else 0.05
-            )
+            tolerance = 1e-6 if folder == "ours" else 0.05  # The command copies some floats.
+            assert (theirs.get_parameter(key) - weight).norm() <= tolerance * weight.norm()
 
 
 @pytest.mark.exhaustive
