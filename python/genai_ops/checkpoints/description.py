@@ -25,11 +25,9 @@ def _scheme_of(weight: QuantizedWeight) -> dict[str, Any]:
     row, is_dynamic = weight.format, weight.input_scale is None
     element = {"num_bits": row.bits, "type": kind_of(row), "symmetric": True}
     block = row.activation_block
+    # Compressed-tensors fails on a partial group. We load this as the same recipe.
     if block[1] and weight.codes.shape[1] % block[1]:
-        block = (
-            1,
-            0,
-        )  # Compressed-tensors fails on a partial group. We load it as the same recipe.
+        block = (1, 0)
     inputs = element | _strategy(block if is_dynamic else (0, 0), "token")
     has_inputs = row.quantizes_input or not is_dynamic
     return {

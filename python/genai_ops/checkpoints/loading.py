@@ -48,7 +48,7 @@ class Load:
         self.steps: dict[str, Step] = {}
         if self.plan:
             self._check(self.plan)
-            self.steps = {name: step for name, step in self.plan.steps.items() if self._takes(step)}
+            self.steps = self._steps_to_take(self.plan)
         self.done = 0
 
     def _recipes(self) -> dict[str, str]:
@@ -113,18 +113,18 @@ class Load:
             if runs_quantized and step.weights:
                 self.model.all_tied_weights_keys.pop(name, None)
 
-    def _takes(self, step: Step) -> bool:
-        assert self.plan
+    def _steps_to_take(self, plan: Plan) -> dict[str, Step]:
         tied = {name for pair in self.model.all_tied_weights_keys.items() for name in pair}
-        return bool(step.weights) or (
-            self.plan.fits(step)
-            and any(
-                name.rpartition(".")[0] in self.stream.recipes
-                and not name.endswith(".bias")
-                and name not in tied
-                for name in step.names
-            )
-        )
+
+        def is_to_quantize(name: str) -> bool:
+            path, _, part = name.rpartition(".")
+            return path in self.stream.recipes and part != "bias" and name not in tied
+
+        return {
+            first: step
+            for first, step in plan.steps.items()
+            if step.weights or (plan.fits(step) and any(map(is_to_quantize, step.names)))
+        }
 
     def claims(self) -> dict[str, str]:
         """For each tensor that we read, under the name that converters see, its step."""

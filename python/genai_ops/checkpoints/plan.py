@@ -64,7 +64,7 @@ class Plan:
         from transformers.core_model_loading import dot_natural_key
 
         self.model, self.tensors, self.names, self.scheme_of = model, tensors, names, scheme_of
-        self.wanted, self.modules = model.state_dict(), dict(model.named_modules())
+        self.wanted, self.modules = model.state_dict(keep_vars=True), dict(model.named_modules())
         self.steps: dict[str, Step] = {}
         """By the first tensor that each fills."""
         self.unused = set(tensors.entries)
@@ -83,7 +83,7 @@ class Plan:
         for name, source in self.model.all_tied_weights_keys.items():
             groups.setdefault(source, [source]).append(name)
         shared: dict[int, list[str]] = {}  # As when one module has two names.
-        for name, tensor in self.model.state_dict(keep_vars=True).items():
+        for name, tensor in self.wanted.items():
             shared.setdefault(id(tensor), []).append(name)
         for names in (*groups.values(), *shared.values()):
             if stored := next((name for name in names if name in self.step_of), None):
@@ -148,10 +148,8 @@ class Plan:
             )
 
     def _source(self, stored: str, name: str) -> StoredFloats | StoredWeight:
-        entry, layer, path = (
-            self.tensors.entries[stored],
-            *(each.removesuffix(".weight") for each in (stored, name)),
-        )
+        entry = self.tensors.entries[stored]
+        layer, path = stored.removesuffix(".weight"), name.removesuffix(".weight")
         scheme = None
         if self.scheme_of and layer != stored and len(entry.shape) == 2:
             scheme = self.scheme_of(LayerName(layer, path, self.modules.get(path)))

@@ -180,22 +180,19 @@ class _Conversion:
 
     def _layers_of(self, path: str, recipe: str) -> Iterator[_Layer]:
         module = self.model.get_submodule(path)
-        weights, spelling = weight_names(path, module), self.names.spelling_of(path)
-        if is_conv1d(module) or not (is_linear(module) or spelling):
-            self.description.add_as_floats(weights[0], recipe, self.input_scales.get(path))
-        elif is_linear(module):
+        weights = weight_names(path, module)
+        if isinstance(module, nn.Linear):
             yield _Layer(path, module.weight.shape, recipe, weights[0])
-        elif spelling:
+        elif is_conv1d(module) or not (spelling := self.names.spelling_of(path)):
+            self.description.add_as_floats(weights[0], recipe, self.input_scales.get(path))
+        else:
             (count, width, inner), recipe = module.down_proj.shape, recipe_for_experts(recipe)
             self.description.add_experts(path, recipe)
             for place, projection in enumerate(spelling):
-                shape, stack = (
-                    ((width, inner) if place == 2 else (inner, width)),
-                    weights[place // 2],
-                )
+                shape = (width, inner) if place == 2 else (inner, width)
                 for index in range(count):
                     name = f"{path}.{index}.{projection}"
-                    yield _Layer(name, shape, recipe, stack, (place % 2, index))
+                    yield _Layer(name, shape, recipe, weights[place // 2], (place % 2, index))
 
     def _specs(self) -> Iterator[tuple[str, Spec]]:
         for name in self.copies:

@@ -15,7 +15,7 @@ from genai_ops.checkpoints.folders import drafted
 from genai_ops.checkpoints.names import Names
 from genai_ops.checkpoints.schemes import CAP_KEY, FLOATS_KEY, remove_quantization
 from genai_ops.checkpoints.shards import DEFAULT_SHARD_BYTES, Spec, write_shards
-from genai_ops.nn.convert import is_quantized
+from genai_ops.nn.convert import is_quantized, is_sharded
 from genai_ops.nn.experts import PROJECTIONS, Fp8Experts, Projection
 from genai_ops.nn.linear import QuantizedLinear
 from genai_ops.runtime.tensors import require_dense
@@ -48,10 +48,7 @@ def save_with_files(
                 f"save_model: {path} has an adapter; save that with save_pretrained, "
                 "and the base model before adding it"
             )
-        if isinstance(module, QuantizedLinear | Fp8Experts) and vars(module).keys() & {
-            "mesh",
-            "share",
-        }:
+        if is_sharded(module):
             raise ValueError(f"save_model: {path} is sharded; save the model before sharding it")
     contents = _Contents(model)
     specs = {name: Spec.of(tensor.dtype, tensor.shape) for name, tensor in contents.tensors()}
@@ -74,8 +71,9 @@ class _Contents:
         self._stored: dict[str, str] = {}
 
     def _of_a_weight(self, path: str, weight: QuantizedWeight) -> Iterator[tuple[str, Tensor]]:
+        stored = self.description.stored_as(path)
         for name, tensor in self.description.add_quantized(path, weight):
-            self._stored[name] = self.description.stored_as(path) + name.removeprefix(path)
+            self._stored[name] = stored + name.removeprefix(path)
             yield name, tensor
 
     def _of_experts(self, path: str, module: Fp8Experts) -> Iterator[tuple[str, Tensor]]:

@@ -112,11 +112,8 @@ class StoredWeight:
                 raise self.tensors.error(
                     name, "is not zero, and only symmetric quantization is supported"
                 )
-        codes, scheme, recipe = (
-            read_share(self.tensors, self.codes, share),
-            self.scheme,
-            self.recipe,
-        )
+        scheme, recipe = self.scheme, self.recipe
+        codes = read_share(self.tensors, self.codes, share)
         n, k = self.tensors.entries[self.codes].shape
         shape, row = scale_shape(recipe, n, k, scheme.block), format_of(recipe, scheme.block)
         scale = self._values(self.scale, True)

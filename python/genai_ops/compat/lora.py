@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from genai_ops.checkpoints.models import refuse_to_merge
 from genai_ops.nn import Fp8Experts, QuantizedLinear
+from genai_ops.nn.convert import is_sharded
 
 # The others read the base's weight, or rewrite it.
 _INITS = (True, False, "gaussian", "orthogonal", "eva")
@@ -17,7 +18,7 @@ _INITS = (True, False, "gaussian", "orthogonal", "eva")
 
 class LoraLinear(Linear):  # type: ignore[misc]
     def __init__(self, base_layer: Any, *args: Any, **options: Any) -> None:
-        if vars(base_layer).keys() & {"mesh", "share"}:
+        if is_sharded(base_layer):
             raise ValueError("LoRA: a quantized layer that is sharded takes no adapter")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Unsupported layer type")

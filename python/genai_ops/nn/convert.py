@@ -106,6 +106,12 @@ def is_quantized(module: nn.Module) -> bool:
     return any(isinstance(child, QuantizedLinear | Fp8Experts) for child in module.modules())
 
 
+def is_sharded(layer: nn.Module) -> bool:
+    """Whether it is one rank's part of a quantized layer, as nn/parallel.py makes them."""
+    is_ours = isinstance(layer, QuantizedLinear | Fp8Experts)
+    return is_ours and bool(vars(layer).keys() & {"mesh", "share"})
+
+
 def quantized_elements(model: nn.Module) -> int:
     """How many weights are held as codes, which are no parameters to torch. All ranks count."""
     return sum(

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from genai_ops.ops.linear import per_element
+from genai_ops.ops.fakes import count_blocks
+from genai_ops.ops.linear import dequantized
 from genai_ops.runtime.dtypes import FLOAT_DTYPES
 from genai_ops.weights.recipes import BLOCK, quantize_weight
 
@@ -30,9 +31,9 @@ def _widen(is_tied: bool, layer: Any, state: dict[str, Any], prefix: str, *_: An
         return
     n, k = layer.weight.shape
     blocks: dict[Any, tuple[int, int]]
-    blocks = {(-(-n // BLOCK[0]), -(-k // BLOCK[1])): BLOCK, (n, 1): (1, 0), (1, 1): (0, 0)}
+    blocks = {count_blocks(block, n, k): block for block in (BLOCK, (1, 0), (0, 0))}
     if codes.shape == (n, k) and (block := blocks.get(tuple(scale.shape))):
-        weight = (codes.float() * per_element(scale, block, n, k)).to(layer.weight.dtype)
+        weight = dequantized(codes, scale, block, layer.weight.dtype)
         # The module that shares a tied weight has its unrounded values.
         state[prefix + "weight"] = layer.weight if is_tied else weight
         del state[prefix + "weight_scale"]

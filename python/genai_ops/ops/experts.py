@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from genai_ops.ops.linear import per_element
+from genai_ops.ops.linear import dequantized
 from genai_ops.ops.registry import op
 
 
@@ -14,12 +14,11 @@ def _grouped_input_gradient(
     gradient: Tensor, weight: Tensor, weight_scale: Tensor, sizes: Tensor, block: Sequence[int]
 ) -> Tensor:
     """Widens one expert at a time. Rows past the last group get zeros."""
-    (_, n, k), start = weight.shape, 0
-    result = gradient.new_zeros(len(gradient), k)
+    result, start = gradient.new_zeros(len(gradient), weight.shape[2]), 0
     for codes, scale, size in zip(weight, weight_scale, sizes.tolist(), strict=True):
         if size:
-            floats = codes.float() * per_element(scale, (block[0], block[1]), n, k)
-            result[start : start + size] = gradient[start : start + size] @ floats.to(result.dtype)
+            floats = dequantized(codes, scale, (block[0], block[1]), gradient.dtype)
+            result[start : start + size] = gradient[start : start + size] @ floats
         start += size
     return result
 

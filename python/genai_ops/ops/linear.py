@@ -62,12 +62,17 @@ def per_element(scale: Tensor, block: tuple[int, int], n: int, k: int) -> Tensor
     return scale
 
 
+def dequantized(codes: Tensor, scale: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    """The floats that a weight [N, K] stands for."""
+    return (
+        codes.to(torch.float32, copy=True).mul_(per_element(scale, block, *codes.shape)).to(dtype)
+    )
+
+
 def _input_gradient(a: Any, gradient: Tensor, block: tuple[int, int]) -> Tensor:
     """Rounding the input counts as the identity. The widened weight is freed at once."""
-    n, k = a.out_features, a.in_features
-    codes = _unpack_weight(a.weight, a.layout, n, k)
-    weight = codes.float() * per_element(a.weight_scale, block, n, k)
-    return gradient @ weight.to(gradient.dtype)
+    codes = _unpack_weight(a.weight, a.layout, a.out_features, a.in_features)
+    return gradient @ dequantized(codes, a.weight_scale, block, gradient.dtype)
 
 
 def _bias_gradient(_: Any, gradient: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from genai_ops.ops.fakes import count_blocks
-from genai_ops.ops.linear import _quantize, per_element
+from genai_ops.ops.linear import _quantize, dequantized
 from genai_ops.ops.quantize import quantize_fp8_per_tensor_fixed_scale
 from genai_ops.runtime import core
 from genai_ops.runtime.dtypes import FLOAT_DTYPES, FP8_DTYPES
@@ -108,8 +108,7 @@ class QuantizedWeight(NamedTuple):
         return format_of(self.recipe, self.block_size)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
-        scale = per_element(self.scale, self.format.block, *self.codes.shape)
-        return self.codes.to(torch.float32, copy=True).mul_(scale).to(dtype)
+        return dequantized(self.codes, self.scale, self.format.block, dtype)
 
 
 def check_recipe(caller: str, recipe: str, allowed: tuple[str, ...] = ALL_RECIPES) -> None:
