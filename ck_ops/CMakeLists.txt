@@ -1,13 +1,9 @@
 # One library for each architecture: CK's FP8 type differs between them, and a device loads only its
 # own. The target `ck_ops` builds them all.
-set(CK_ENABLE_ALL_DTYPES ON)
-set(CK_USE_XDL ON)
-set(CK_USE_GFX94 ON)
-configure_file(${CK_PATH}/include/ck/config.h.in include/ck/config.h)
-
-set(includes -isystem ${CK_PATH}/include -isystem ${CMAKE_CURRENT_BINARY_DIR}/include)
+set(includes -isystem ${CMAKE_CURRENT_SOURCE_DIR}/config -isystem ${CK_PATH}/include
+  -isystem ${CMAKE_CURRENT_BINARY_DIR}/include)
 probe(CK ${CMAKE_CURRENT_BINARY_DIR}/include/ck_features.h ${HIP_CLANG} ${hip_flags} ${includes}
-  -DGENAI_OPS_WAVE=64 -w --offload-arch=gfx942 --cuda-host-only -fsyntax-only)
+  -DGENAI_OPS_WAVE=64 -w --offload-arch=gfx942 --cuda-device-only -fsyntax-only)
 
 add_custom_target(ck_ops)
 foreach(architecture IN LISTS GENAI_OPS_AMD_ARCHITECTURES)
@@ -20,10 +16,11 @@ foreach(architecture IN LISTS GENAI_OPS_AMD_ARCHITECTURES)
   endif()
   set(flags ${includes} -ffp-contract=on)
   # CK's pipelines schedule their own instructions, and its build asks for the same.
-  hip_units(ck_units ${architecture} SOURCES ${instances} ck_ops/table.hip FLAGS ${flags}
+  hip_units(ck_units ${architecture} SOURCES ${instances} FLAGS ${flags}
     CODEGEN_FLAGS "-mllvm=-enable-post-misched=0" "-mllvm=--lsr-drop-solution=1")
   gpu_ops_sources(kernels host ${architecture})
-  hip_units(own_units ${architecture} SOURCES ${kernels} FLAGS -ffp-contract=off)
+  hip_units(own_units ${architecture} SOURCES ${kernels} ck_ops/reduce.hip ck_ops/skinny.hip
+    ck_ops/table.hip FLAGS -ffp-contract=off)
   hip_objects(objects ck_host_${architecture} ${architecture} UNITS ${ck_units} ${own_units}
     SOURCES ${table} ${host} ck_ops/backend.cpp ck_ops/select.cpp)
 

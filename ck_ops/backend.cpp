@@ -1,60 +1,90 @@
-// The CK back end. For a GEMM it selects a tile, stages the inputs, and launches them in chunks.
+// The CK back end. For a GEMM it selects a kernel, stages the inputs, and shares out the tiles.
 #include "gpu_ops/backend.h"
 
+#include <stdexcept>
 #include <vector>
 
+#include "ck_ops/reduce.h"
 #include "ck_ops/select.h"
 #include "ck_ops/table.h"
-#include "gpu_ops/gemm/select.h"
 
 namespace genai_ops::ck_ops {
 namespace {
 
 using gpu::Queue;
 
-void launch(const Queue& queue, const Selection& selection, const GemmShape& shape,
-            bool has_grouping, std::span<const GroupedGemm> parts, EpilogueArgs epilogue) {
-  const Instance& instance = selection.instance;
-  const auto launch_table = [&](const Chunk& model, Table table) {
-    const Tile& tile = instance.tile;
-    const int64_t tiles = table.entries ? gpu::tile_count(shape, tile)
-                                        : ceil_div(model.m, tile.m) * ceil_div(model.n, tile.n);
-    if (queue.explains({instance.name, tile.m, tile.n, tile.k, tiles})) return;
-    instance.launch({model, table.entries, table.size, epilogue, queue.stream()});
-  };
-  if (has_grouping) {
-    const Chunker chunker(parts[0], selection.form,
-                          instance.family == Family::blockwise ? instance.tile.m : INT64_MAX);
-    return launch_table(chunker.chunk(chunker.gemm.whole, 0, 0), build_table(queue, chunker));
+// CK counts a tile's bytes in 32 bits, and adds 2^31 to the offset of a masked load. So a tile
+// takes fewer rows where they are huge.
+uint32_t rows_that_fit(int64_t rows, const Matrix& operand, int64_t k) {
+  constexpr int64_t kMostBytes = 1 << 30;
+  if (operand.row_bytes > kMostBytes) {
+    throw std::length_error("K is " + std::to_string(k) +
+                            ", but a row may take at most 2^30 bytes on this back end");
   }
-  std::vector<Chunk> chunks;
+  return rows * operand.row_bytes <= kMostBytes ? rows : kMostBytes / operand.row_bytes;
+}
+
+Work work_of(const Queue& queue, const Selection& selection, const GemmShape& shape,
+             std::span<const GroupedGemm> parts, float factor) {
+  const GroupedGemm& first = parts[0];
+  Work work{};
+  work.whole = first.whole;
+  work.x_dtype = first.x_dtype, work.w_dtype = first.w_dtype;
+  work.preshuffled = selection.form.keeps_layout, work.block_scaled = first.blocks.depth;
+  work.x_scale_shift = std::countr_zero<uint64_t>(first.blocks.x_rows);
+  work.w_scale_shift = std::countr_zero<uint64_t>(first.blocks.w_rows);
+  work.epilogue = {factor, first.y_dtype, first.bias_dtype};
+  work.slice_k = selection.slice_k, work.slices = ceil_div(shape.most_k, selection.slice_k);
+  work.rows = selection.instance.tile.m, work.columns = selection.instance.tile.n;
+  int64_t n = 0;
   for (const GroupedGemm& part : parts) {
-    const Chunker chunker(part, selection.form, INT64_MAX);
-    for (int64_t row = 0; row < part.whole.m; row += chunker.rows) {
-      for (int64_t column = 0; column < part.whole.n; column += chunker.columns) {
-        chunks.push_back(chunker.chunk(part.whole, row, column));
-      }
-    }
+    work.rows = rows_that_fit(work.rows, part.whole.x, part.whole.k);
+    work.columns = rows_that_fit(work.columns, part.whole.w, part.whole.k);
+    n = std::max(n, part.whole.n);
   }
-  if (needs_table(instance.family)) return launch_table(chunks[0], build_table(queue, chunks));
-  for (const Chunk& chunk : chunks) launch_table(chunk, {});
+
+  Table table{nullptr, ceil_div(first.whole.m, work.rows)};
+  if (shape.grouped) {
+    table = parts.size() > 1 ? build_table(queue, parts, work.rows)
+                             : build_table(queue, first, work.rows);
+  }
+  const int64_t across = ceil_div(n, work.columns);
+  if (double(table.size) * across * work.slices > INT32_MAX) {
+    throw std::length_error("the problem takes over 2^31 blocks on this back end");
+  }
+  work.table = table.bands, work.tiles = table.size * across, work.across = across;
+  work.full_panels = table.size / kPanelBands;
+  work.last_panel = std::max<uint32_t>(table.size % kPanelBands, 1);
+  if (work.slices > 1) {
+    constexpr int64_t kSpare = 4;  // The reduction reads this many sums at once.
+    work.partial_sums =
+        queue.allocate_array<float>(int64_t{work.blocks()} * work.rows * work.columns + kSpare);
+  }
+  return work;
 }
 
 void gemm(const Queue& queue, const GemmProblem& problem) {
   std::vector<GroupedGemm> parts = gpu::parts_of(queue, problem);
   if (parts.empty()) return;
-  if (problem.parallelism.split_k > 1)
-    queue.warn("split_k is not used, since CK's kernels here do not split K");
   if (problem.parallelism.max_units)
     queue.warn("num_sms is not used, since CK's kernels take every compute unit");
   const GemmShape shape = gpu::shape_of(problem, parts);
   const Selection selection =
-      select(instances(), gpu::kOwnFp8, shape, queue.machine(), queue.choice());
+      select(instances(), shape, problem.parallelism.split_k, queue.machine(), queue.choice());
   const float factor = gpu::stage_inputs(queue, problem, parts, selection.form);
-  gpu::with_aligned_results(queue, parts, 1, [&](auto aligned) {
-    launch(queue, selection, shape, problem.grouping, aligned,
-           gpu::epilogue_of(aligned[0], factor));
-  });
+  const Work work = work_of(queue, selection, shape, parts, factor);
+  const auto& [name, family, tile, launch] = selection.instance;
+  Step step(name, tile.m, tile.n, tile.k, work.blocks());
+  step.k_slices = work.slices;
+  if (!queue.explains(step)) launch(work, queue.stream());
+  if (work.slices > 1) reduce_slices(queue, work);
+}
+
+const WeightLayout& layout_for(const WeightUse& use) {
+  const bool preshuffles =
+      use.element == Dtype::e4m3fn && use.has_fp8_rows && prefers_preshuffled(instances(), use.k);
+  if (!preshuffles) return gpu::layout_for(use);
+  return gpu::kOwnFp8 == Dtype::e4m3fnuz ? kHalvedPreshuffled : kPreshuffled;
 }
 
 }  // namespace
@@ -62,5 +92,7 @@ void gemm(const Queue& queue, const GemmProblem& problem) {
 
 const char* genai_ops::genai_ops_open(int32_t abi, const char*, Backend* backend,
                                       bool only_explains) {
-  return gpu::open<ck_ops::gemm>(abi, backend, only_explains, ck_ops::instances());
+  using namespace ck_ops;
+  return gpu::open<ck_ops::gemm>(abi, backend, only_explains, choices(instances()),
+                                 ck_ops::layout_for);
 }

@@ -1,66 +1,71 @@
-// An instance is one CK device op with one tile. The build makes one from each row of tiles/*.toml.
+// An instance is one CK pipeline with one tile. The build makes one from each row of tiles/*.toml.
 #pragma once
 
-#include <cstdint>
 #include <span>
 
-#include "gpu_ops/gemm/epilogue.h"
+#include "ck_ops/work.h"
 
 namespace genai_ops::ck_ops {
 
 // The tables of tiles/*.toml. docs/amd.md says which problems each takes.
-enum class Family : int32_t {
-  rowwise,
-  rowwise_grouped,
-  preshuffled,
-  blockwise,
-  weight_only,
-  bf16,
-  bf16_grouped,
-  int8,
-  f32_grouped,
-};
+enum class Family : int32_t { rowwise, preshuffled, blockwise, weight_only, bf16, int8, f32 };
 
-enum class Pipeline : int32_t { interwave_v1, intrawave_v1, intrawave_v3 };
+enum class Pipeline : int32_t {
+  interwave_v1,
+  intrawave_v1,
+  interwave_v2,
+  intrawave_v2,
+  intrawave_v3
+};
 
 struct Tile {
   int m, n, k;
   int waves_m, waves_n;  // How the block's waves share the tile.
   int mfma;              // The side of one matrix instruction's result.
-  int store;             // Results in one store. N and the rows of Y must be multiples of it.
   Pipeline pipeline;
   bool any_k;  // Otherwise K must be a multiple of the tile's, which saves masking each load.
 
   constexpr int threads() const { return 64 * waves_m * waves_n; }
+  constexpr bool is_interwave() const {
+    return pipeline == Pipeline::interwave_v1 || pipeline == Pipeline::interwave_v2;
+  }
+  constexpr int version() const {
+    return pipeline == Pipeline::intrawave_v3 ? 3 : pipeline >= Pipeline::interwave_v2 ? 2 : 1;
+  }
 };
 
-using gpu::EpilogueArgs;
+// CK compiles a pipeline apart for few steps of K, and some also for an odd count. This is the
+// count that stands for all those that share a kernel with `steps`, or 0 if no kernel is built.
+constexpr int kernel_steps(Family family, const Tile& tile, int64_t steps) {
+  const int version = tile.version();
+  if (family == Family::blockwise && version == 1) return steps < 3 ? steps : 3;
+  if (family == Family::preshuffled) {
+    const int least = version == 2 ? 4 : 3;
+    return steps >= least ? least + (steps - least) % 2 : steps == 2 && version == 1 ? 2 : 0;
+  }
+  if (version == 2) return steps >= 4 && steps % 2 == 0 ? 4 : 0;
+  const int least = version == 1 ? 2 : 3;
+  return steps >= least ? least : 0;
+}
+inline constexpr int kMostKernelSteps = 5;
 
-// CK hands a result's store only its address, so the lowest bit of that says how wide it is.
-inline constexpr int kWideResults = 1;
+// The steps that a tile takes over `k`. A row that masks its loads adds steps of zeros until a
+// kernel fits, unless block scales would multiply them.
+template <class Integer>
+constexpr Integer steps_over(Family family, const Tile& tile, Integer k) {
+  const Integer steps = (k + tile.k - 1) / tile.k;
+  if (!tile.any_k || family == Family::blockwise) return steps;
+  const Integer least = kernel_steps(family, tile, 4), padded = steps < least ? least : steps;
+  return tile.version() == 2 ? padded + padded % 2 : padded;
+}
 
-// A GEMM as CK takes it: aligned, with K a multiple of 16 bytes, and with offsets that fit 31 bits.
-// Scales and bias are adjacent fp32. An absent one still points at as many readable bytes.
-struct Chunk {
-  const void *x, *w, *x_scale, *w_scale, *bias;
-  void* y;  // With kWideResults added if they are fp32.
-  int32_t m, n, k;
-  int32_t x_stride, w_stride, y_stride;  // In elements.
-};
-
-struct Work {
-  Chunk chunk;        // For a grouped instance, only sizes and strides that no chunk exceeds.
-  const void* table;  // A grouped instance's chunks, on the device: see table.h.
-  int32_t table_size;
-  EpilogueArgs epilogue;
-  void* stream;
-};
+using Launcher = void (*)(const Work&, void* stream);
 
 struct Instance {
   const char* name;
   Family family;
   Tile tile;
-  void (*launch)(const Work&);
+  Launcher launch;
 };
 
 // In the order of the table's rows. The build generates it.

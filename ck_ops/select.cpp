@@ -1,71 +1,139 @@
 #include "ck_ops/select.h"
 
+#include <charconv>
 #include <stdexcept>
 
+#include "ck_ops/skinny.h"
 #include "gpu_ops/gemm/select.h"
 
 namespace genai_ops::ck_ops {
 namespace {
 
-bool can_run(const Instance& instance, const GemmShape& p) {
-  const Tile& tile = instance.tile;
-  const bool preshuffled = instance.family == Family::preshuffled;
-  if (preshuffled && p.n % tile.n) return false;
-  if (!tile.any_k && p.common_k % tile.k) return false;
-  // These pipelines load two steps of K ahead, and CK builds no kernel for fewer than three.
-  if ((preshuffled || tile.pipeline == Pipeline::intrawave_v3) && p.least_k <= 2 * tile.k) {
-    return false;
+constexpr std::string_view kSplit = "_split";
+// Rows up to this deep fit CK's 32-bit offsets in any tile. Only dense tiles take fewer of them.
+constexpr int64_t kDeepest = gpu::kWidestRow / sizeof(float);
+
+// Only the masks of a dense tile let its slices differ in their count of steps.
+bool takes_any_slices(const Instance& row) {
+  return row.tile.any_k && row.family != Family::blockwise;
+}
+
+// The K of each of `slices`, or 0 if the row has no kernel for that many.
+int64_t slice_k_of(const Instance& row, const GemmShape& p, int64_t slices) {
+  const Tile& tile = row.tile;
+  if (!tile.any_k && p.common_k % tile.k) return 0;
+  const int64_t steps = ceil_div(p.most_k, tile.k);
+  if (takes_any_slices(row)) {
+    const int64_t whole_steps = ceil_div(steps, slices) * tile.k;
+    if (ceil_div(p.most_k, whole_steps) == slices) return whole_steps;
+    return round_up(ceil_div(p.most_k, slices), gpu::kStagedDepth);
   }
-  return p.widest_store % tile.store == 0;
+  if (steps % slices || (slices > 1 && p.least_k != p.most_k)) return 0;
+  const int kernel = kernel_steps(row.family, tile, steps / slices);
+  if (kernel != kernel_steps(row.family, tile, ceil_div(p.least_k, tile.k) / slices)) return 0;
+  return kernel ? steps / slices * tile.k : 0;
+}
+
+int64_t steps_of(const Instance& row, const GemmShape& p, int64_t slices) {
+  const int64_t k = slice_k_of(row, p, slices);
+  return k ? steps_over(row.family, row.tile, k) : 0;
+}
+
+struct Choice {
+  explicit Choice(std::string_view text) : name(text.substr(0, text.rfind(kSplit))) {
+    if (name == text) return;
+    std::from_chars(text.begin() + name.size() + kSplit.size(), text.end(), slices);
+    slices = std::clamp<int64_t>(slices, 1, INT16_MAX);
+  }
+
+  std::string_view name;
+  int64_t slices = 1;
+};
+
+// The most weight rows in a block that still leave two blocks for each compute unit.
+Selection skinny(Family family, const GemmShape& p, const gpu::InputForm& form, int64_t slices,
+                 const gpu::Machine& machine) {
+  Tile tile = skinny_tile(form.w_dtype);
+  while (tile.n > kSkinnyRows && gpu::tile_count(p, tile) < 2 * machine.units) tile.n /= 2;
+  const int64_t unit = form.blocks.depth ? form.blocks.depth : gpu::kStagedDepth;
+  return {{kSkinny, family, tile, launch_skinny}, form, round_up(ceil_div(p.most_k, slices), unit)};
 }
 
 }  // namespace
 
-Selection select(std::span<const Instance> instances, Dtype own_fp8, const GemmShape& given,
-                 const gpu::Machine& machine, const char* choice) {
-  // CK addresses a buffer with 32 bits, so longer rows run in chunks, which rules out vector
-  // stores.
-  const bool has_long_rows = given.most_k > gpu::kWidestRow / int64_t{sizeof(float)};
-  GemmShape p = given;
-  if (has_long_rows) p.widest_store = 1;
+Selection select(std::span<const Instance> instances, const GemmShape& p, int64_t split_k,
+                 const gpu::Machine& machine, std::string_view choice_text) {
   // Every e4m3fn code is an e4m3fnuz one, halved. Any other change of format must widen.
-  const auto can_be_own = [&](Dtype dtype) { return dtype == own_fp8 || dtype == Dtype::e4m3fn; };
-  const bool own = can_be_own(p.x_dtype) && can_be_own(p.w_dtype);
+  constexpr Dtype kFp8 = gpu::kOwnFp8, kBf16 = Dtype::bf16;
+  const auto can_be_own = [](Dtype dtype) { return dtype == kFp8 || dtype == Dtype::e4m3fn; };
+  const bool own = can_be_own(p.x_dtype) && can_be_own(p.w_dtype), is_deep = p.most_k > kDeepest;
   const bool by_block = p.blocks.depth, is_int8 = p.x_dtype == Dtype::i8;
   const bool is_f16 = p.x_dtype == Dtype::f16, by_row = !by_block && !is_int8 && !is_f16;
-  const bool preshuffled = p.w_layout == kPreshuffled && p.w_dtype == own_fp8;
-  const gpu::InputForm fp8{own_fp8, own_fp8, {}, false}, bf16{Dtype::bf16, Dtype::bf16, {}, false};
+  const bool preshuffled = is_preshuffled(p.w_layout) && p.w_dtype == kFp8;
 
   // Best first. A family whose rows the pin excludes leaves its problems to a later one.
   const struct {
     bool suits;
     Family family;
-    gpu::InputForm form;
+    Dtype x_dtype, w_dtype;
   } candidates[] = {
-      {by_block && own && gpu::has_whole_blocks(p) && !has_long_rows,
-       Family::blockwise,
-       {own_fp8, own_fp8, gpu::kGroupwiseBlocks, false}},
-      {by_block || is_f16, Family::f32_grouped, {Dtype::f32, Dtype::f32, {}, false}},
-      {is_int8, Family::int8, {Dtype::i8, Dtype::i8, {}, false}},
-      {by_row && p.x_dtype == Dtype::bf16 && can_be_own(p.w_dtype),
-       Family::weight_only,
-       {Dtype::bf16, own_fp8, {}, false}},
-      {by_row && own && preshuffled && !has_long_rows,
-       Family::preshuffled,
-       {own_fp8, own_fp8, {}, true}},
-      {by_row && own && !p.grouped, Family::rowwise, fp8},
-      {by_row && own, Family::rowwise_grouped, fp8},
-      {by_row && !p.grouped, Family::bf16, bf16},
-      {by_row, Family::bf16_grouped, bf16},
+      {by_block && own && gpu::has_whole_blocks(p) && !is_deep, Family::blockwise, kFp8, kFp8},
+      {by_block || is_f16, Family::f32, Dtype::f32, Dtype::f32},
+      {is_int8, Family::int8, Dtype::i8, Dtype::i8},
+      {by_row && p.x_dtype == kBf16 && can_be_own(p.w_dtype), Family::weight_only, kBf16, kFp8},
+      {by_row && own && preshuffled && !is_deep, Family::preshuffled, kFp8, kFp8},
+      {by_row && own, Family::rowwise, kFp8, kFp8},
+      {by_row, Family::bf16, kBf16, kBf16},
   };
-  for (const auto& each : candidates) {
-    const auto fits = [&](const Instance& row) {
-      return each.suits && row.family == each.family && can_run(row, p);
-    };
-    const Instance* const instance = gpu::best_row(instances, p, each.form, machine, choice, fits);
-    if (instance) return {*instance, each.form};
+  const Choice choice(choice_text);
+  for (const auto& [suits, family, x_dtype, w_dtype] : candidates) {
+    if (!suits) continue;
+    const gpu::InputForm form{x_dtype, w_dtype,
+                              family == Family::blockwise ? gpu::kGroupwiseBlocks : ScaleBlocks{},
+                              family == Family::preshuffled, true};
+    const Instance* const row =
+        gpu::best_row(instances, p, form, machine, choice.name, [&](const Instance& each) {
+          return each.family == family ? steps_of(each, p, split_k) : 0;
+        });
+    const bool is_chosen = row && row->name == choice.name;
+    const bool has_few_rows = p.m <= kSkinnyRows && !p.grouped && !is_chosen;
+    if (family != Family::f32 && (choice.name == kSkinny || has_few_rows)) {
+      const int64_t slices = split_k == 1 && choice.name == kSkinny ? choice.slices : split_k;
+      return skinny(family, p, form, slices, machine);
+    }
+    if (!row) continue;
+    int64_t slices = split_k;
+    if (split_k == 1 && is_chosen) {
+      for (slices = choice.slices; !slice_k_of(*row, p, slices);) --slices;
+    } else if (split_k == 1) {
+      slices = gpu::best_slices(p, form, row->tile, machine,
+                                [&](int64_t count) { return steps_of(*row, p, count); });
+    }
+    return {*row, form, slice_k_of(*row, p, slices)};
   }
   throw std::logic_error("the tile table has no row for this problem");
+}
+
+std::vector<std::string> choices(std::span<const Instance> instances) {
+  std::vector<std::string> names{kSkinny};
+  for (const Instance& row : instances) {
+    names.push_back(row.name);
+    if (row.tile.m > 64) continue;  // Problems for larger tiles fill the device.
+    for (const char* slices : {"2", "4", "8"})
+      names.push_back(row.name + std::string(kSplit) + slices);
+  }
+  return names;
+}
+
+bool prefers_preshuffled(std::span<const Instance> instances, int64_t k) {
+  // Below this, only the v1 pipeline has kernels, and no large tile has that.
+  constexpr int64_t kShallowest = 512;
+  GemmShape p{};
+  p.least_k = p.most_k = p.common_k = k;
+  return k >= kShallowest && k <= kDeepest &&
+         std::ranges::any_of(instances, [&](const Instance& row) {
+           return row.family == Family::preshuffled && slice_k_of(row, p, 1);
+         });
 }
 
 }  // namespace genai_ops::ck_ops

@@ -1,7 +1,9 @@
-// From a problem to an instance. These are pure functions.
+// From a problem to a kernel, and to its slices of K. These are pure functions.
 #pragma once
 
 #include <span>
+#include <string>
+#include <vector>
 
 #include "ck_ops/instance.h"
 #include "gpu_ops/gemm/parts.h"
@@ -11,17 +13,20 @@ namespace genai_ops::ck_ops {
 using gpu::GemmShape;
 
 struct Selection {
-  const Instance& instance;
+  Instance instance;
   gpu::InputForm form;
+  int64_t slice_k;  // All of K, or more, where it is not split.
 };
 
-// The types and the scales decide the family, and gpu_ops/gemm/select.h the row.
-Selection select(std::span<const Instance> instances, Dtype own_fp8, const GemmShape& problem,
-                 const gpu::Machine& machine, const char* choice);
+// The types and the scales decide the family, and gpu_ops/gemm/select.h the row and the slices.
+// `split_k` is the caller's wish, or 1 for none.
+Selection select(std::span<const Instance> instances, const GemmShape& problem, int64_t split_k,
+                 const gpu::Machine& machine, std::string_view choice);
 
-constexpr bool needs_table(Family family) {
-  return family == Family::rowwise_grouped || family == Family::bf16_grouped ||
-         family == Family::f32_grouped;
-}
+// What `choice` may be: a kernel's name, which leaves K whole, or that and "_split" and a count.
+std::vector<std::string> choices(std::span<const Instance> instances);
+
+// Whether FP8 weights of this depth, with scales by row, had better be preshuffled.
+bool prefers_preshuffled(std::span<const Instance> instances, int64_t k);
 
 }  // namespace genai_ops::ck_ops

@@ -1,20 +1,23 @@
-// The table of chunks that a grouped instance reads. Kernels write it, so that no call copies from
-// the host or waits for the device, and a captured graph follows new group sizes.
+// The bands of a grouped GEMM: each group's rows, cut into tiles' heights. Kernels write the table,
+// so that no call copies from the host or waits for the device, and a captured graph follows new
+// group sizes.
 #pragma once
 
 #include <span>
 
-#include "ck_ops/chunks.h"
+#include "ck_ops/work.h"
+#include "gpu_ops/gemm/copies.h"
 
 namespace genai_ops::ck_ops {
 
 struct Table {
-  const void* entries;
-  int32_t size;
+  const GemmGroup* bands;  // Some may have no rows.
+  int64_t size;
 };
 
 // For the groups of a Grouping. Clamps their sizes, and flags that.
-Table build_table(const gpu::Queue& queue, const Chunker& chunker);
-Table build_table(const gpu::Queue& queue, std::span<const Chunk> chunks);
+Table build_table(const gpu::Queue& queue, const GroupedGemm& gemm, int64_t rows);
+// For a list.
+Table build_table(const gpu::Queue& queue, std::span<const GroupedGemm> parts, int64_t rows);
 
 }  // namespace genai_ops::ck_ops

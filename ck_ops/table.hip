@@ -1,76 +1,77 @@
 #include "ck_ops/table.h"
 
-#include "ck_ops/ck_compat.h"
+#include <vector>
+
 #include "gpu_ops/batch.h"
 #include "gpu_ops/wave.h"
 
 namespace genai_ops::ck_ops {
 namespace {
 
-using compat::TableEntry;
 using gpu::kWave;
 
-// The table has bands of `across` entries. This is the first band of a group whose rows would start
-// at `row`, were all stacked. It leaves room for every group, with no need to know the others'
-// sizes.
-constexpr int64_t first_band(const Chunker& chunker, int64_t group, int64_t row) {
-  return row / chunker.rows + group;
+// The wave writes a group's bands, and empty ones after them, up to `count`. Groups have a scale
+// for each row.
+GENAI_DEVICE void write_bands(const GemmGroup& group, int64_t rows, GemmGroup* bands,
+                              int64_t count) {
+  for (int64_t i = threadIdx.x; i < count; i += kWave) {
+    GemmGroup band = band_of(group, i * rows, rows, 0);
+    if (band.m < 0 || band.k == 0) band.m = 0;
+    bands[i] = band;
+  }
 }
 
-constexpr int64_t band_count(const Chunker& chunker) {
-  const GroupedGemm& gemm = chunker.gemm;
-  const int64_t count = gemm.grouping.count;
-  return first_band(chunker, count,
-                    gemm.whole.m * (gemm.grouping.axis == GroupAxis::m ? 1 : count));
+// The first band of a group that starts at row `start` of the whole. It leaves room for every
+// group, with no need to know the others' sizes.
+constexpr int64_t first_band(const GroupedGemm& gemm, int64_t rows, int64_t group, int64_t start) {
+  if (gemm.grouping.axis == GroupAxis::m) return start / rows + group;
+  return group * ceil_div(gemm.whole.m, rows);
 }
 
 // One wave for each group.
 GENAI_KERNEL(kWave, 1)
-void grouping_kernel(Chunker chunker, TableEntry* table, int32_t* clamp_flag) {
-  const GroupedGemm& gemm = chunker.gemm;
+void grouping_kernel(GroupedGemm gemm, int64_t rows, GemmGroup* table, int32_t* clamp_flag) {
   for (int64_t index = blockIdx.x; index < gemm.grouping.count; index += gridDim.x) {
     const Span span = gpu::span_of(gemm, index, clamp_flag);
-    const GemmGroup group = gpu::staged_group(gemm, index, span);
-    const Span rows =
-        gemm.grouping.axis == GroupAxis::m ? span : Span{index * gemm.whole.m, gemm.whole.m};
-    const int64_t first = first_band(chunker, index, rows.start), across = chunker.across();
-    const int64_t end = index + 1 < gemm.grouping.count
-                            ? first_band(chunker, index + 1, rows.start + rows.size)
-                            : band_count(chunker);
-    for (int64_t i = threadIdx.x; i < (end - first) * across; i += kWave) {
-      table[first * across + i] = compat::table_entry(
-          chunker.chunk(group, i / across * chunker.rows, i % across * chunker.columns));
-    }
+    const int64_t end = index + 1 < gemm.grouping.count ? span.start + span.size : gemm.whole.m;
+    const int64_t first = first_band(gemm, rows, index, span.start);
+    write_bands(gpu::staged_group(gemm, index, span), rows, table + first,
+                first_band(gemm, rows, index + 1, end) - first);
   }
 }
 
-using Batch = gpu::Batch<Chunk>;
+struct Listed {
+  GemmGroup group;
+  int64_t first_band;
+};
 
-GENAI_KERNEL(kWave, 1) void list_kernel(Batch batch, TableEntry* table) {
-  if (threadIdx.x == 0) table[blockIdx.x] = compat::table_entry(batch.items[blockIdx.x]);
-}
-
-TableEntry* allocate(const gpu::Queue& queue, int64_t size) {
-  if (size > INT32_MAX) throw std::length_error("the problem has over 2^31 groups");
-  return reinterpret_cast<TableEntry*>(queue.allocate(size * sizeof(TableEntry)));
+GENAI_KERNEL(kWave, 1) void list_kernel(gpu::Batch<Listed> batch, int64_t rows, GemmGroup* table) {
+  const auto& [group, first] = batch.items[blockIdx.x];
+  write_bands(group, rows, table + first, ceil_div(group.m, rows));
 }
 
 }  // namespace
 
-Table build_table(const gpu::Queue& queue, const Chunker& chunker) {
-  const int64_t size = band_count(chunker) * chunker.across();
-  TableEntry* const table = allocate(queue, size);
-  gpu::launch(queue, "group table", grouping_kernel, {chunker.gemm.grouping.count}, kWave, chunker,
+Table build_table(const gpu::Queue& queue, const GroupedGemm& gemm, int64_t rows) {
+  const int64_t size = first_band(gemm, rows, gemm.grouping.count, gemm.whole.m);
+  GemmGroup* const table = queue.allocate_array<GemmGroup>(size);
+  gpu::launch(queue, "group table", grouping_kernel, {gemm.grouping.count}, kWave, gemm, rows,
               table, queue.clamp_flag());
-  return {table, int32_t(size)};
+  return {table, size};
 }
 
-Table build_table(const gpu::Queue& queue, std::span<const Chunk> chunks) {
-  TableEntry* const table = allocate(queue, chunks.size());
-  gpu::in_batches(chunks, [&](const Batch& batch, int64_t first, int64_t count) {
-    gpu::launch(queue, "group table", list_kernel, {count}, kWave, batch, table + first);
+Table build_table(const gpu::Queue& queue, std::span<const GroupedGemm> parts, int64_t rows) {
+  std::vector<Listed> list;
+  int64_t size = 0;
+  for (const GroupedGemm& part : parts) {
+    list.push_back({part.whole, size});
+    size += ceil_div(part.whole.m, rows);
+  }
+  GemmGroup* const table = queue.allocate_array<GemmGroup>(size);
+  gpu::in_batches<Listed>(list, [&](const auto& batch, int64_t, int64_t count) {
+    gpu::launch(queue, "group table", list_kernel, {count}, kWave, batch, rows, table);
   });
-  return {table, int32_t(chunks.size())};
+  return {table, size};
 }
 
 }  // namespace genai_ops::ck_ops

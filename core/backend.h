@@ -10,7 +10,7 @@
 namespace genai_ops {
 
 // Raise this with any change to this file or to the descriptors.
-inline constexpr int32_t kBackendAbi = 5;
+inline constexpr int32_t kBackendAbi = 6;
 
 // A launch that a call would make.
 struct Step {
@@ -66,6 +66,13 @@ struct KernelSets {
   const char *gemm, *quantize, *tbe, *bucketize;
 };
 
+// What a back end knows of a layer when it picks the weight's layout.
+struct WeightUse {
+  Dtype element;
+  int64_t k;
+  bool has_fp8_rows;  // The input is FP8 too, and no scale varies along K.
+};
+
 struct Backend {
   const void* target;       // The back end's own state for the instruction set or architecture.
   const char* target_name;  // Such as "avx512".
@@ -75,7 +82,7 @@ struct Backend {
   int32_t threaded;     // Zero if the library was built without a thread pool.
   Dtype fp8;            // The FP8 that the target multiplies fastest.
   const char* choices;  // Names of the kernels that a Launch may ask for, between spaces.
-  const WeightLayout& (*layout_for)(Dtype element);  // That it multiplies fastest.
+  const WeightLayout& (*layout_for)(const WeightUse&);  // That it multiplies fastest.
   bool (*fuses)(const Prologue&);
   Entry<PackProblem> pack;
   Entry<GemmProblem> gemm;

@@ -36,11 +36,19 @@ inline constexpr WeightLayout kPlain{"plain", 1, 1};
 inline constexpr WeightLayout k4x64{"4x64", 4, 64};
 // A GPU loads 16 bytes at a time.
 inline constexpr WeightLayout kPaddedRows{"rows", 1, 16}, kHalvedRows{"rows-fnuz", 1, 16, true};
-inline constexpr WeightLayout kPackedLayouts[] = {k4x64, kPaddedRows, kHalvedRows};
 
 // What ck_preshuffle gives, where N is a multiple of kShuffleSide and K of kShuffleDepth.
 inline constexpr int64_t kShuffleSide = 16, kShuffleDepth = 64;
 inline constexpr WeightLayout kPreshuffled{"preshuffled", kShuffleSide, kShuffleSide};
+inline constexpr WeightLayout kHalvedPreshuffled{"preshuffled-fnuz", kShuffleSide, kShuffleSide,
+                                                 true};
+
+inline constexpr WeightLayout kPackedLayouts[] = {k4x64, kPaddedRows, kHalvedRows, kPreshuffled,
+                                                  kHalvedPreshuffled};
+
+constexpr bool is_preshuffled(const WeightLayout& layout) {
+  return layout == kPreshuffled || layout == kHalvedPreshuffled;
+}
 
 // These two take four codes at once. e4m3fnuz has no -0, and keeps its NaN in that place.
 constexpr uint32_t fn_as_fnuz(uint32_t codes) {

@@ -132,6 +132,9 @@ struct QuantizeProblem {
     bool finds_scale, encodes;  // Either half may be left out.
     Counts batch;               // Only the first batch[0] * rows_per_entry rows set the scale.
     int64_t rows_per_entry;
+    // Where it finds none, the scale may be this one times the factor. That is then stored too.
+    const uint8_t* given_scale = nullptr;
+    float given_factor = 1;
   } by_tensor;
 };
 

@@ -19,13 +19,13 @@ std::string words(std::string text, Parts... parts) {
 
 }  // namespace
 
-// A layer and an op share a name: neither the types around the product nor packing changes much.
+// A layer and an op share a name: the types around the product change little.
 std::string name_of(const GemmProblem& p) {
   if (p.group_count == 0) return "";
   const GemmGroup& first = p.groups[0];
   return words("gemm", first.m, first.n, first.k, p.grouping ? p.grouping->count : p.group_count,
                p.prologue.quantize ? p.w_dtype : p.x_dtype, p.w_dtype, p.blocks.depth,
-               p.grouping ? p.grouping->axis : GroupAxis::none, p.w_layout == kPreshuffled,
+               p.grouping ? p.grouping->axis : GroupAxis::none, is_preshuffled(p.w_layout),
                p.fast_accum);
 }
 

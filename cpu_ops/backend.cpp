@@ -42,7 +42,7 @@ const char* genai_ops_open(int32_t abi, const char* limit, Backend* backend, boo
                 .threaded = cpu::kThreaded,
                 .fp8 = Dtype::e4m3fn,
                 .choices = choices.c_str(),
-                .layout_for = [](Dtype) -> const WeightLayout& { return k4x64; },
+                .layout_for = [](const WeightUse&) -> const WeightLayout& { return k4x64; },
                 // No element can take a whole tensor's scale until all have been seen.
                 .fuses = [](const Prologue& prologue) { return prologue.block.rows == 1; },
                 .pack = entry<cpu::pack, kPack>,

@@ -89,6 +89,8 @@ void gemm(const Queue& queue, const GemmProblem& problem) {
 
 const char* genai_ops::genai_ops_open(int32_t abi, const char*, Backend* backend,
                                       bool only_explains) {
-  return gpu::open<cutlass_ops::gemm>(abi, backend, only_explains, cutlass_ops::instances(),
-                                      cutlass_ops::kPortable);
+  std::vector<std::string> kernels;
+  for (const auto& instance : cutlass_ops::instances()) kernels.push_back(instance.name);
+  if (!kernels.empty()) kernels.push_back(cutlass_ops::kPortable);
+  return gpu::open<cutlass_ops::gemm>(abi, backend, only_explains, kernels);
 }

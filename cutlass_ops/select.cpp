@@ -1,5 +1,7 @@
 #include "cutlass_ops/select.h"
 
+#include <cstring>
+
 #include "gpu_ops/gemm/select.h"
 
 namespace genai_ops::cutlass_ops {
@@ -52,7 +54,8 @@ Selection select(std::span<const Instance> instances, const Device& device, cons
   machine.units = device.multiprocessors;
   const Instance* const instance =
       gpu::best_row(instances, p, form, machine, choice, [&](const Instance& row) {
-        return row.family == family && (p.fast_accum || !row.tile.fast_accum);
+        const bool suits = row.family == family && (p.fast_accum || !row.tile.fast_accum);
+        return suits ? ceil_div(p.most_k, row.tile.k) : 0;
       });
   if (!instance)
     return {nullptr, {}, decodes ? nullptr : "the build has none of the fast ones for it"};

@@ -1,6 +1,8 @@
 // The C interface of a GPU back end, which supplies only its GEMM.
 #pragma once
 
+#include <vector>
+
 #include "core/entry.h"
 #include "gpu_ops/gemm/copies.h"
 #include "gpu_ops/ops.h"
@@ -14,23 +16,24 @@ const char* entry(const Launch* launch, const Problem* problem) {
   return error_of([&] { kSolve(Queue(*launch), *problem); });
 }
 
-inline const WeightLayout& layout_for(Dtype element) {
-  return element == Dtype::e4m3fn && kOwnFp8 == Dtype::e4m3fnuz ? kHalvedRows : kPaddedRows;
+inline const WeightLayout& layout_for(const WeightUse& use) {
+  return use.element == Dtype::e4m3fn && kOwnFp8 == Dtype::e4m3fnuz ? kHalvedRows : kPaddedRows;
 }
 
-// `gemm_kernels` each have a name. `other_kernel` is one more.
-template <auto kGemm, class Kernels>
-const char* open(int32_t abi, Backend* backend, bool only_explains, const Kernels& gemm_kernels,
-                 const char* other_kernel = "") {
+// `gemm_kernels` are the GEMM's choices. With none, every GEMM is the portable kernel's.
+template <auto kGemm>
+const char* open(int32_t abi, Backend* backend, bool only_explains,
+                 const std::vector<std::string>& gemm_kernels,
+                 decltype(Backend::layout_for) layout = layout_for) {
   return error_of([&] {
     require_abi(abi);
     if (!only_explains) require_a_device();
     static const std::string choices = [&] {
       std::string names;
-      for (const auto& kernel : gemm_kernels) names += kernel.name + std::string(" ");
+      for (const std::string& name : gemm_kernels) names += name + " ";
       for (const auto& kernel : candidates()) names += kernel.name + std::string(" ");
       for (const auto& kernel : kUnrolls) names += kernel.name + std::string(" ");
-      return names + other_kernel;
+      return names;
     }();
     static const std::string gemm_set = kArchitecture + std::string(" tiles");
     *backend = {.target = nullptr,
@@ -42,7 +45,7 @@ const char* open(int32_t abi, Backend* backend, bool only_explains, const Kernel
                 .threaded = true,
                 .fp8 = kOwnFp8,
                 .choices = choices.c_str(),
-                .layout_for = layout_for,
+                .layout_for = layout,
                 .fuses = [](const Prologue&) { return false; },
                 .pack = entry<pack>,
                 .gemm = entry<kGemm>,

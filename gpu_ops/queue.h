@@ -15,7 +15,9 @@ void require_a_device();
 
 // What the tile selector knows of a device. architectures.toml explains the fields.
 struct Machine {
-  int32_t units, products, cache_bytes;
+  int32_t units, shared_bytes, products, resident;
+  double byte_clocks, cache_clocks, memory_clocks, scale_clocks, result_clocks;
+  double step_clocks, stall, launch_clocks;
 };
 // The usual device of the architecture that this library's tiles are for. The build generates it.
 Machine usual_machine();

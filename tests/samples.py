@@ -125,6 +125,8 @@ def _layer_ops():
         "_pack_weight": {"weight": layer.weight} | layout,
         "_unpack_weight": weight | layout | {"n": 5, "k": 70},
         "_quantize": blocks | rule,
+        "_quantize_with_scale": {"x": blocks["x"], "dtype": None}
+        | {"scale": torch.tensor(0.01), "doubles": True},
         "_with_linear_gradient": {"result": torch.randn(3, 5), "input": torch.randn(3, 70)}
         | {name: gemm[name] for name in ("weight", "weight_scale", "bias")}
         | {"out_features": 5, "in_features": 70, "block_n": 2, "block_k": 64}

@@ -5,7 +5,15 @@ import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from tools.rows import ROOT, TableError, read_rows, read_toml, require_choice, require_counts
+from tools.rows import ROOT, TableError, read_rows, read_toml, require, require_choice, require_counts
+
+
+# In the order of Machine's fields, in gpu_ops/queue.h, with their defaults.
+COSTS = {"resident": 1} | dict.fromkeys(
+    "byte_clocks cache_clocks memory_clocks scale_clocks result_clocks "
+    "step_clocks stall launch_clocks".split(),
+    0,
+)
 
 
 @dataclass(frozen=True)
@@ -17,16 +25,22 @@ class Architecture:
     shared_kib: int
     fp8: str
     products: int
-    cache_bytes: int
     shapes: str
     flags: list[str] = field(default_factory=list)
     rocm: list[str] = field(default_factory=lambda: ["0.0", ""])
+    cost: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         require_choice("library", self.library, ("ck", "cutlass"))
         require_choice("wave", self.wave, (32, 64))
         require_choice("fp8", self.fp8, ("e4m3fn", "e4m3fnuz"))
-        require_counts(self, 1, "units", "shared_kib", "products", "cache_bytes")
+        require_counts(self, 1, "units", "shared_kib", "products")
+        require(isinstance(self.cost, dict), f"cost is {self.cost!r}, but must be a table")
+        for key, value in self.cost.items():
+            require_choice("a key of cost", key, tuple(COSTS))
+            kinds = (int,) if key == "resident" else (int, float)
+            is_valid = type(value) in kinds and COSTS[key] <= value < 1e9
+            require(is_valid, f"{key} is {value!r}, but must be a number of {COSTS[key]} or more")
 
 
 def architectures(library: str = "", root: Path = ROOT) -> dict[str, Architecture]:

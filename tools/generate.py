@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from tools import tables
-from tools.architectures import Architecture, architectures
+from tools.architectures import COSTS, Architecture, architectures
 from tools.rows import TableError
 from tools.tables import CK_FAMILIES, CkTile, CutlassTile, LaunchShape, Tile
 
@@ -19,12 +19,13 @@ def _unit(header: str, namespace: str, body: str) -> str:
 
 
 def _ck_tile(row: CkTile) -> str:
-    numbers = ", ".join(map(str, (*row.tile, *row.waves, row.mfma, row.store)))
+    numbers = ", ".join(map(str, (*row.tile, *row.waves, row.mfma)))
     return f"Tile{{{numbers}, Pipeline::{row.pipeline.replace('-', '_')}, {int(row.any_k)}}}"
 
 
 def _instances(library: str, rows: Sequence[Tile], tile_of: Callable[[Tile], str]) -> str:
-    lines = [f"void {row.name}(const Work&);" for row in rows]
+    parameters = "const Work&, void*" if library == "ck_ops" else "const Work&"
+    lines = [f"void {row.name}({parameters});" for row in rows]
     lines.append("std::span<const Instance> instances() {")
     if rows:
         lines.append("static constexpr Instance kAll[] = {")
@@ -35,15 +36,22 @@ def _instances(library: str, rows: Sequence[Tile], tile_of: Callable[[Tile], str
     return _unit(f"{library}/instance.h", library, "\n".join(lines))
 
 
+def _ck_unit(row: CkTile) -> str:
+    """The family's header is written for the kFamily and kTile that come before it."""
+    lines = (
+        f"constexpr Family kFamily = Family::{row.family};",
+        f"constexpr Tile kTile = {_ck_tile(row)};",
+        f"void {row.name}(const Work& w, void* stream) {{ launch<kFamily, kTile>(w, stream); }}",
+    )
+    return (
+        _unit("ck_ops/families/kernel.h", "ck_ops", "\n".join(lines))
+        + "\n#ifdef __HIP_DEVICE_COMPILE__\n"
+        + f'#include "ck_ops/families/{CK_FAMILIES[row.family].header}.h"\n#endif\n'
+    )
+
+
 def ck_sources(rows: list[CkTile]) -> dict[str, str]:
-    sources = {
-        f"{row.name}.hip": _unit(
-            f"ck_ops/families/{CK_FAMILIES[row.family]}.h",
-            "ck_ops",
-            f"void {row.name}(const Work& work) {{ {row.family}<{_ck_tile(row)}>(work); }}",
-        )
-        for row in rows
-    }
+    sources = {f"{row.name}.hip": _ck_unit(row) for row in rows}
     return sources | {"instances.cpp": _instances("ck_ops", rows, _ck_tile)}
 
 
@@ -90,7 +98,8 @@ def shape_sources(rows: list[LaunchShape], usual: Architecture) -> dict[str, str
         for row in rows
     ]
     lines.append("};\nreturn kAll;\n}")
-    numbers = f"{usual.units}, {usual.products}, {usual.cache_bytes}"
+    sizes = usual.units, usual.shared_kib << 10, usual.products
+    numbers = ", ".join(map(str, (*sizes, *(COSTS | usual.cost).values())))
     lines.append(f"Machine usual_machine() {{ return {{{numbers}}}; }}")
     table = _unit("gpu_ops/quantize/candidates.h", "gpu", "\n".join(lines))
     return sources | {"candidates.cpp": table}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tools.architectures import architectures
 from tools.rows import (
@@ -22,21 +22,41 @@ from tools.rows import (
 from tools.sources import pins
 
 LEFT_TO_TEST_ALL = "GENAI_OPS_TILES was ci"
-# The header in ck_ops/families/ that has each family's launcher, under the family's name.
+
+
+class CkFamily(NamedTuple):
+    header: str
+    """In ck_ops/families/."""
+    device_op: str
+    ops: str
+    """Ours that it runs."""
+    fallback: str = ""
+    """The family that ck_ops/select.cpp gives its problems to, if a pin excludes it."""
+
+
+_DENSE = "dense", "DeviceGemmMultiD_Xdl_CShuffle_V3"
 CK_FAMILIES = {
-    "rowwise": "dense",
-    "preshuffled": "dense",
-    "weight_only": "dense",
-    "bf16": "dense",
-    "int8": "dense",
-    "rowwise_grouped": "grouped",
-    "bf16_grouped": "grouped",
-    "f32_grouped": "grouped",
-    "blockwise": "blockwise",
+    "rowwise": CkFamily(*_DENSE, "f8f8bf16_rowwise, f8f8bf16_tensorwise and their forms", "bf16"),
+    "preshuffled": CkFamily(
+        "preshuffled",
+        "DeviceGemmMultiD_Xdl_CShuffle_V3_BPreshuffle",
+        "f8f8bf16_rowwise_preshuffle and f8f8f16_rowwise_preshuffle",
+        "rowwise",
+    ),
+    "blockwise": CkFamily(
+        "blockwise",
+        "DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3",
+        "f8f8bf16_blockwise, f8f8bf16_groupwise and f8f8bf16_groupwise_grouped",
+        "f32",
+    ),
+    "weight_only": CkFamily(*_DENSE, "bf16f8bf16_rowwise", "bf16"),
+    "bf16": CkFamily(*_DENSE, "bf16bf16bf16 and its grouped forms"),
+    "int8": CkFamily(*_DENSE, "i8i8bf16 and i8i8bf16_dynamic"),
+    "f32": CkFamily(*_DENSE, "fp16 operands, and block scales of other sizes"),
 }
-# ck_ops/select.cpp falls back on these, so no pin may exclude their rows that take any problem.
-CK_LAST_RESORTS = ("bf16_grouped", "int8", "f32_grouped")
-CK_PIPELINES = ("interwave-v1", "intrawave-v1", "intrawave-v3")
+# No pin may exclude these families' rows that take any problem.
+CK_LAST_RESORTS = tuple(name for name, family in CK_FAMILIES.items() if not family.fallback)
+CK_PIPELINES = ("interwave-v1", "intrawave-v1", "interwave-v2", "intrawave-v2", "intrawave-v3")
 CUTLASS_FAMILIES = (
     "rowwise",
     "rowwise_grouped",
@@ -56,7 +76,6 @@ class CkTile:
     waves: list[int]
     pipeline: str
     mfma: int = 16
-    store: int = 1
     any_k: bool = True
     exhaustive: bool = False
     spills: int = 0
@@ -69,8 +88,11 @@ class CkTile:
         require_choice("pipeline", self.pipeline, CK_PIPELINES)
         is_preshuffled = self.family == "preshuffled"
         require_choice("mfma", self.mfma, (16,) if is_preshuffled else (16, 32))
-        require_choice("store", self.store, (1, 2, 4, 8))
         require_choice("any_k", self.any_k, (False,) if is_preshuffled else (True, False))
+        if self.family == "blockwise":
+            require_choice("pipeline", self.pipeline, ("intrawave-v1", "intrawave-v3"))
+        elif is_preshuffled:
+            require(self.pipeline.startswith("intrawave"), "a preshuffled pipeline is intrawave")
         require_choice("exhaustive", self.exhaustive, (True, False))
         require_counts(self, 0, "spills", "scalar_spills")
         require(self.waves[0] * self.waves[1] <= 4, "CK's blocks have at most 4 waves")
@@ -85,12 +107,12 @@ class CkTile:
     def name(self) -> str:
         tile, waves = ("x".join(map(str, sizes)) for sizes in (self.tile, self.waves))
         pipeline = self.pipeline.replace("-", "_")
-        name = f"{self.family}_{tile}_{waves}_mfma{self.mfma}_store{self.store}_{pipeline}"
+        name = f"{self.family}_{tile}_{waves}_mfma{self.mfma}_{pipeline}"
         return name if self.any_k else f"{name}_whole_k"
 
     @property
     def takes_any_problem(self) -> bool:
-        return self.store == 1 and self.any_k and self.pipeline.endswith("v1")
+        return self.any_k and (self.family != "blockwise" or self.pipeline.endswith("v1"))
 
 
 @dataclass(frozen=True)
@@ -221,7 +243,7 @@ def _read_tiles(path: Path, kind: type[Tile], families: Iterable[str], rule: str
 def all_ck_tiles(architecture: str, root: Path = ROOT) -> list[CkTile]:
     # A preshuffled weight that no tile takes goes to the rowwise family.
     families = sorted(CK_FAMILIES.keys() - {"preshuffled"})
-    rule = "a v1 pipeline, store = 1, any_k, and not exhaustive"
+    rule = "any_k, not exhaustive, and for blockwise a v1 pipeline"
     return _read_tiles(root / f"ck_ops/tiles/{architecture}.toml", CkTile, families, rule)
 
 

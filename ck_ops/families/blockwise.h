@@ -1,44 +1,98 @@
-// GEMMs with a scale for each 128 of K.
+// One scale for each 1 x 128 of X and each 128 x 128 of W.
 #pragma once
 
-#include "ck_ops/families/common.h"
+#include "ck_ops/ck_compat.h"
 
-namespace genai_ops::ck_ops {
+namespace genai_ops::ck_ops::compat {
 
-template <Tile kTile>
-  requires(kTile.k == 128 && 128 % kTile.n == 0)  // A step of a tile has one scale of W.
-using Blockwise = compat::BlockwiseOp<Layout<kTile, compat::Fp8>, Epilogue>;
+static_assert(kTile.k % kGroupwiseSide == 0 && kGroupwiseSide % kTile.m == 0 &&
+                  kGroupwiseSide % kTile.n == 0,
+              "a step must be whole blocks of K, and lie within one block of M and of N");
 
-// Three steps of K stand for any more.
-template <Tile kTile, int kStepsOfK, class Argument>
-__global__ __launch_bounds__(kTile.threads()) void blockwise_rows(Argument argument,
-                                                                  const compat::TableEntry* table) {
-  const compat::TableEntry entry = table[blockIdx.y];
-  if (entry.M == 0 || int(blockIdx.x) * kTile.n >= entry.N) return;
-  compat::run_blockwise_tile<Blockwise<kTile>, kStepsOfK>(argument, entry, kTile.m);
+// Reads scales at any strides, where CK's own offsets suit only adjacent ones over a whole K. At
+// each step, CK asks for the scales of each of a thread's rows in turn.
+struct ScaleReader {
+  static constexpr int kInAStep = kTile.k / kGroupwiseSide;
+  using Values = typename ck::vector_type<float, kInAStep>::type;
+
+  GENAI_DEVICE Values next() {
+    std::array<float, kInAStep> values;
+#pragma unroll
+    for (int i = 0; i < kInAStep; ++i) {
+      // The pipeline reads ahead, past the last block.
+      values[i] = load<float>(scales.at(0, std::min(block + i, last_block)) + row_offsets[turn]);
+    }
+    if (++turn == rows) turn = 0, block += kInAStep;
+    is_hooked = true;
+    return __builtin_bit_cast(Values, values);
+  }
+
+  Scales scales;
+  int last_block, rows;
+  Vector<uint32_t, L::kRepeatM> row_offsets = 0;
+  int turn = 0, block = 0;
+  bool is_hooked = false;
+};
+
+struct ScaleBuffer {
+  template <class Values>
+  GENAI_DEVICE Values Get(ck::index_t, bool) const {
+    static_assert(sizeof(Values) == sizeof(ScaleReader::Values));
+    return reader.next();
+  }
+
+  ScaleReader& reader;
+};
+
+}  // namespace genai_ops::ck_ops::compat
+
+namespace ck {
+
+GENAI_CK_HOOK(const float) {
+  using namespace genai_ops::ck_ops::compat;
+  return ScaleBuffer{*reinterpret_cast<ScaleReader*>(const_cast<float*>(object))};
 }
 
-// One instance serves both a single GEMM and a table, whose entries have at most one tile's rows.
-template <Tile kTile>
-void blockwise(const Work& work) {
-  using Op = Blockwise<kTile>;
-  auto argument = compat::blockwise_argument<Op>(work.chunk, Epilogue{work.epilogue});
-  require_support<Op>(argument);
-  if (!work.table) return invoke<Op>(argument, work);
-  using Argument = decltype(argument);
-  auto kernel = blockwise_rows<kTile, 3, Argument>;
-  if constexpr (kTile.pipeline != Pipeline::intrawave_v3) {
-    if (work.chunk.k <= 2 * kTile.k) kernel = blockwise_rows<kTile, 2, Argument>;
-    if (work.chunk.k <= kTile.k) kernel = blockwise_rows<kTile, 1, Argument>;
+}  // namespace ck
+
+#include "ck/tensor_operation/gpu/device/impl/device_gemm_multiple_d_xdl_cshuffle_v3_ab_scale.hpp"
+
+namespace genai_ops::ck_ops {
+namespace compat {
+
+using Op = device::DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3<
+    Row, Column, None, Row, Fp8, float, Fp8, float, None, float, float, float, Unchanged, Unchanged,
+    Unchanged, kPadding, kTile.threads(), 1, kGroupwiseSide, kGroupwiseSide, GENAI_CK_TILE(Fp8)>;
+
+}  // namespace compat
+
+template <int kSteps>
+GENAI_DEVICE void run_tile(const Work& work) {
+  using namespace compat;
+  using Grid = Gridwise<Op>;
+  using F = Form<Grid, kSteps>;
+  __shared__ char lds[lds_bytes<Grid>()];
+  Task task;
+  if (!find_task<L::kX, L::kW, true>(work, task)) return;
+  const GemmGroup& tile = task.tile;
+  const int last_block = (uint32_t(tile.k) - 1) / kGroupwiseSide;
+  ScaleReader x_scales{tile.x_scale, last_block, L::kRepeatM},
+      w_scales{tile.w_scale, last_block, 1};
+  // A lane holds the sums of one row from each strip.
+  const int row = threadIdx.x / gpu::kWave / kTile.waves_n * kTile.mfma + threadIdx.x % kTile.mfma;
+#pragma unroll
+  for (int i = 0; i < L::kRepeatM; ++i) {
+    x_scales.row_offsets[i] =
+        std::min<int>(row + i * L::kStripRows, tile.m - 1) * uint32_t(tile.x_scale.row_bytes);
   }
-  constexpr int32_t kMostRows = 65535;
-  for (int32_t first = 0; first < work.table_size; first += kMostRows) {
-    const dim3 grid((work.chunk.n + kTile.n - 1) / kTile.n,
-                    std::min(kMostRows, work.table_size - first));
-    kernel<<<grid, kTile.threads(), 0, static_cast<hipStream_t>(work.stream)>>>(
-        argument, static_cast<const compat::TableEntry*>(work.table) + first);
-    hip_check_error(hipGetLastError());
-  }
+  TileResults results(task);
+  typename Grid::DsGridPointer none;
+  Grid::template Run<F::kLoops, kSet, F::kTail>(
+      reinterpret_cast<const Fp8*>(tile.x.data), reinterpret_cast<const Fp8*>(tile.w.data), none,
+      reinterpret_cast<float*>(&results), reinterpret_cast<const float*>(&x_scales),
+      reinterpret_cast<const float*>(&w_scales), lds, problem_of<Grid>(task), {}, {}, {});
+  require_hooked(results.are_complete() && x_scales.is_hooked && w_scales.is_hooked &&
+                 x_scales.turn == 0);
 }
 
 }  // namespace genai_ops::ck_ops

@@ -60,7 +60,7 @@ Tensor quantized_gemm(Call& call, Handle xq, Handle weight, Handle x_scale, Hand
     if (scale.shape() != Shape{down, along}) {
       call.fail_shape(scale, "the layer needs " + to_text(Shape{down, along}));
     }
-    return {scale.flat(), along * kScaleBytes, kScaleBytes};
+    return {scale.data(), scale.stride_bytes(0), scale.stride_bytes(1)};
   };
   Tensor xs = call.tensor(x_scale, "x_scale", kF32),
          ws = call.tensor(weight_scale, "weight_scale", kF32);

@@ -46,14 +46,29 @@ Tensor get_scale(Call& call, Handle input, Handle bs, Handle scale_ub) {
   return quantize.run({0}, {}).scale;
 }
 
-Tensor fixed_scale(Call& call, Handle input, Handle scale_object, Handle /*bs*/, bool stochastic) {
-  const Tensor x = call.tensor(input, "input", kFloats);
+Tensor checked_scale(Call& call, Handle scale_object) {
   const Tensor scale = call.tensor(scale_object, "scale", kF32);
   call.require_one_value(scale);
   // NaN and infinity pass, since the op that finds the scale gives them for such input.
   if (scale.is_cpu() && read<float>(scale.data()) <= 0) {
     call.fail("scale is " + to_text(read<float>(scale.data())) + ", but must be above 0");
   }
+  return scale;
+}
+
+// To any format's element type, or by default to the device's FP8.
+Results quantize_with_scale(Call& call, Handle x_object, std::optional<Dtype> dtype,
+                            Handle scale_object, bool doubles) {
+  const Tensor x = call.tensor(x_object, "x", kFloats), scale = checked_scale(call, scale_object);
+  PerTensor quantize(call, x, Handle{}, false, true);
+  if (dtype) quantize.set_type(call.require_dtype(*dtype, "dtype", quantized_types()));
+  quantize.problem.by_tensor.given_scale = scale.data();
+  quantize.problem.by_tensor.given_factor = doubles ? 2 : 1;
+  return quantize.run(x.shape(), {1, 1}).tuple();
+}
+
+Tensor fixed_scale(Call& call, Handle input, Handle scale_object, Handle /*bs*/, bool stochastic) {
+  const Tensor x = call.tensor(input, "input", kFloats), scale = checked_scale(call, scale_object);
   PerTensor quantize(call, x, Handle{}, false, true);
   if (stochastic) quantize.round_randomly();
   const Tensor q = x.new_empty(x.shape(), quantize.problem.q_dtype, "q");
@@ -81,7 +96,8 @@ Ops whole_quantizers() {
           {"quantize_fp8_tensor", quantize_fp8_tensor},
           {"get_fp8_per_tensor_scale", get_scale},
           {"quantize_fp8_per_tensor_fixed_scale", fixed_scale},
-          {"quantize_fp8_per_col", quantize_fp8_per_col}};
+          {"quantize_fp8_per_col", quantize_fp8_per_col},
+          {"_quantize_with_scale", quantize_with_scale}};
 }
 
 }  // namespace genai_ops

@@ -63,8 +63,11 @@ void quantize_tensor(const Encoder& encoder, const QuantizeProblem& p, int threa
     found[worker.index] = amax;
     worker.wait_for_team();
     for (const float theirs : found) amax = larger(amax, theirs);
-    const float factor = finds_scale ? encoder.factor(amax) : p.scale.get(0);
-    if (finds_scale && worker.index == 0) p.scale.set(0, 0, encoder.scale(factor));
+    const uint8_t* const given = p.by_tensor.given_scale;
+    const float factor = finds_scale ? encoder.factor(amax)
+                         : given     ? read<float>(given) * p.by_tensor.given_factor
+                                     : p.scale.get(0);
+    if ((finds_scale || given) && worker.index == 0) p.scale.set(0, 0, encoder.scale(factor));
     if (!p.by_tensor.encodes) return;
     Pieces(p, p.rows, kShortPiece).for_share(worker, [&](const Tile& piece) {
       if (scanned < p.rows) {

@@ -39,7 +39,7 @@ std::string reason_to_copy(const GemmProblem& problem, const GroupedGemm& gemm,
   }
   const WeightLayout layout = is_w ? problem.w_layout : kPlain;
   if (layout == k4x64) return "it is packed for a CPU; move the layer with .to()";
-  if (layout == kPreshuffled && !form.keeps_layout) {
+  if (is_preshuffled(layout) && !form.keeps_layout) {
     return "no preshuffled kernel here takes its size; leave it unshuffled";
   }
   if (gemm.grouping.axis == GroupAxis::k) return "groups along K may start anywhere";
@@ -77,6 +77,15 @@ void stage_operand(const Queue& queue, const GemmProblem& problem, const Grouped
                       rows * matrix.row_bytes, step);
   }
   copy_operand(queue, gemm, staged, is_w, is_w ? problem.w_layout : kPlain);
+}
+
+bool can_read_vectors(const GroupedGemm& gemm, const InputForm& form) {
+  const ScaleBlocks& given = gemm.blocks;
+  const int64_t x_stride = gemm.whole.x_scale.row_bytes;
+  return form.reads_any_vectors && given.depth == form.blocks.depth &&
+         given.w_rows == form.blocks.w_rows &&
+         (given.x_rows == 1 || given.x_rows == form.blocks.w_rows) && x_stride >= 0 &&
+         x_stride <= kWidestRow;
 }
 
 void stage_vectors(const Queue& queue, const GroupedGemm& gemm, GroupedGemm& staged) {
@@ -133,8 +142,19 @@ GroupedGemm with_staged_inputs(const Queue& queue, const GemmProblem& problem,
       queue.warn("each call copies the " + (name_of(gemm.w_dtype) + (" weight, since " + reason)));
     }
   }
-  if (form.x_dtype == Dtype::f32) staged.whole.x_scale = staged.whole.w_scale = {};
+  GemmGroup& whole = staged.whole;
+  const bool is_scaled_already = form.x_dtype == Dtype::f32;
+  if (is_scaled_already) whole.x_scale = whole.w_scale = {};
+  if (is_scaled_already ? form.reads_any_vectors : can_read_vectors(gemm, form)) {
+    staged.bias_dtype = gemm.bias_dtype;
+    if (!is_scaled_already) staged.blocks = gemm.blocks;
+    return staged;
+  }
   stage_vectors(queue, gemm, staged);
+  if (form.reads_any_vectors && form.blocks.depth) {  // No op groups blocks that need this copy.
+    whole.x_scale.row_bytes = whole.w_scale.row_bytes = form.blocks.along(whole.k) * kScaleBytes;
+    whole.x_scale.depth_bytes = whole.w_scale.depth_bytes = kScaleBytes;
+  }
   return staged;
 }
 

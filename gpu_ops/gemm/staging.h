@@ -10,6 +10,8 @@ struct InputForm {
   Dtype x_dtype, w_dtype;  // fp32 operands have their scales applied.
   ScaleBlocks blocks;      // Scales are adjacent fp32, row after row, and so is the bias.
   bool keeps_layout;       // Preshuffled weights stay so; otherwise they become plain.
+  // The kernels read scales at any strides, one for each row or each 128, and a bias of any type.
+  bool reads_any_vectors = false;
 };
 
 // Rows further apart than this are copied together, since kernels count bytes in 32 bits.

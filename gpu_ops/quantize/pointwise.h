@@ -34,12 +34,16 @@ void pointwise(Op op, Walk<Shape::kVector> walk, int64_t rows, int64_t batches) 
   op.end();
 }
 
+template <class Shape>
+constexpr int64_t batches_of(int64_t rows, int64_t columns) {
+  return ceil_div(rows * columns, Shape::kThreads * Shape::kLoads * Shape::kVector);
+}
+
 template <class Shape, class Op>
 void launch_pointwise(const Queue& queue, const Op& op, int64_t rows, int64_t columns,
                       int64_t most_blocks = INT64_MAX) {
   if (columns == 0) return;
-  const int64_t batches =
-      ceil_div(rows * columns, Shape::kThreads * Shape::kLoads * Shape::kVector);
+  const int64_t batches = batches_of<Shape>(rows, columns);
   launch(queue, "pointwise", pointwise<Shape, Op>, {std::min(batches, most_blocks)},
          Shape::kThreads, op, Walk<Shape::kVector>(columns, Shape::kThreads), rows, batches);
 }

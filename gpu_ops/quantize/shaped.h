@@ -18,10 +18,10 @@ void quantize_shaped(const Queue& queue, const QuantizeProblem& p) {
                                std::min(p.by_block.columns, p.columns),
                                ceil_div(p.columns, p.by_block.columns));
   }
-  constexpr int64_t kSmallTensor = 32768;  // One block takes it faster than four launches.
-  const auto& [finds_scale, encodes, batch, rows_per_entry] = p.by_tensor;
-  if (p.granularity == Granularity::tensor && finds_scale && encodes && !batch.data &&
-      p.rows * p.columns > 0 && p.rows * p.columns <= kSmallTensor) {
+  constexpr int64_t kSmallTensor = 32768;  // One block takes it faster than two launches.
+  const auto& whole = p.by_tensor;
+  if (p.granularity == Granularity::tensor && whole.finds_scale && whole.encodes &&
+      !whole.batch.data && p.rows * p.columns > 0 && p.rows * p.columns <= kSmallTensor) {
     return launch_tiles<Shape>(queue, p, encoder, p.rows, p.columns, 1);
   }
   launch_whole<Shape>(queue, p, encoder);

@@ -1,5 +1,6 @@
-// Quantization whose scales span every row. The largest magnitudes gather in the scales' own
-// memory, become scales there, and are then divided by.
+// Quantization whose scales span every row. By column, the largest magnitudes gather in the scales'
+// own memory, become scales there, and are then divided by. For the tensor, one launch finds the
+// largest magnitude of each block, and the blocks of the next each find the scale from those.
 #pragma once
 
 #include "gpu_ops/quantize/encoder.h"
@@ -13,14 +14,48 @@ GENAI_DEVICE void widen(const Packed<kCount, kSize>& raw, float (&values)[kCount
   for (int i = 0; i < kCount; ++i) values[i] = value_of(kType, raw.get(i));
 }
 
+// The whole block must call it, once.
+GENAI_DEVICE uint32_t largest_in_block(uint32_t value) {
+  __shared__ uint32_t of_waves[1024 / kWave];
+  value = largest_in_lanes(value, kWave);
+  if (threadIdx.x % kWave == 0) of_waves[threadIdx.x / kWave] = value;
+  __syncthreads();
+  for (uint32_t wave = 0; wave < blockDim.x / kWave; ++wave) value = max(value, of_waves[wave]);
+  return value;
+}
+
+// Those of a scan's blocks.
+struct Amaxes {
+  uint32_t* data = nullptr;
+  uint32_t count = 0;
+};
+
+// The whole block must call it, once. It also stores a scale that the caller does not have.
+GENAI_DEVICE float tensor_scale(const QuantizeProblem& p, const Encoder& encoder, Amaxes amaxes) {
+  const QuantizeProblem::ByTensor& whole = p.by_tensor;
+  if (!whole.finds_scale && !whole.given_scale) return p.scale.get(0);
+  float scale;
+  if (whole.finds_scale) {
+    uint32_t amax = 0;
+    for (uint32_t i = threadIdx.x; i < amaxes.count; i += blockDim.x)
+      amax = max(amax, amaxes.data[i]);
+    scale = encoder.factor(largest_in_block(amax));
+  } else {
+    scale = read<float>(whole.given_scale) * whole.given_factor;
+  }
+  if (blockIdx.x == 0 && threadIdx.x == 0) p.scale.set(0, 0, scale);
+  return scale;
+}
+
 template <int kVector, Dtype kType>
 struct ScanTensor : PointwiseOp {
   using Raw = Elements<kVector, kType>;
 
   GENAI_DEVICE void begin() {
-    const auto& [finds_scale, encodes, batch, rows_per_entry] = p.by_tensor;
-    if (!batch.data) return;
-    p.rows = checked_count(batch, 0, p.rows / rows_per_entry, clamp_flag) * rows_per_entry;
+    const int64_t rows_per_entry = p.by_tensor.rows_per_entry;
+    if (!p.by_tensor.batch.data) return;
+    p.rows =
+        checked_count(p.by_tensor.batch, 0, p.rows / rows_per_entry, clamp_flag) * rows_per_entry;
   }
 
   GENAI_DEVICE Raw load(Place at) const {
@@ -34,13 +69,25 @@ struct ScanTensor : PointwiseOp {
   }
 
   GENAI_DEVICE void end() {
-    amax = largest_in_lanes(amax, kWave);
-    if (threadIdx.x % kWave == 0) atomicMax(reinterpret_cast<uint32_t*>(p.scale.data), amax);
+    amax = largest_in_block(amax);
+    if (threadIdx.x == 0) amaxes[blockIdx.x] = amax;
   }
 
   QuantizeProblem p;
   int32_t* clamp_flag;
+  uint32_t* amaxes;
   uint32_t amax;
+};
+
+// For where nothing is encoded.
+struct StoreTensorScale : PointwiseOp {
+  GENAI_DEVICE void begin() { tensor_scale(p, encoder, amaxes); }
+  GENAI_DEVICE int load(Place) const { return 0; }
+  GENAI_DEVICE void use(int, Place) const {}
+
+  QuantizeProblem p;
+  Encoder encoder;
+  Amaxes amaxes;
 };
 
 // Each thread takes one vector of each of `height` rows.
@@ -81,7 +128,10 @@ template <int kVector, Dtype kType>
 struct Encode : PointwiseOp {
   using Raw = Elements<kVector, kType>;
 
-  GENAI_DEVICE void begin() { scale = p.scale.get(0), reciprocal = 1 / scale; }
+  GENAI_DEVICE void begin() {
+    if (p.granularity != Granularity::tensor) return;
+    scale = tensor_scale(p, encoder, amaxes), reciprocal = 1 / scale;
+  }
 
   GENAI_DEVICE Raw load(Place at) const {
     return Raw::load(p.x.row(at.row) + at.column * size_of(kType));
@@ -103,38 +153,55 @@ struct Encode : PointwiseOp {
 
   QuantizeProblem p;
   Encoder encoder;
+  Amaxes amaxes;
   float scale, reciprocal;
 };
 
+// Enough to fill a GPU, and few enough for what each of them adds at the end.
+inline constexpr int64_t kScanBlocks = 2048;
+
+template <class Shape>
+using OneAtATime = LaunchShape<Shape::kWaves, 1, 1, Shape::kWavesPerEu>;
+
 template <class Shape, Dtype kType>
-void find_scales(const Queue& queue, const QuantizeProblem& p, const Encoder& encoder) {
-  constexpr int64_t kScanBlocks = 2048;  // Enough to fill a GPU, and few enough for their atomics.
-  const bool by_column = p.granularity == Granularity::column;
-  const int64_t count = by_column ? p.columns : 1;
-  if (count == 0) return;
-  queue.clear(p.scale.data, count * sizeof(float));
-  if (by_column) {
-    const int64_t across = p.columns / Shape::kVector;
-    const int64_t height = std::max<int64_t>(p.rows * across / (kScanBlocks * Shape::kThreads), 32);
-    launch(queue, "largest magnitudes", scan_columns<Shape, kType>,
-           {ceil_div(ceil_div(p.rows, height) * across, Shape::kThreads)}, Shape::kThreads, p,
-           Walk<Shape::kVector>(p.columns, Shape::kThreads), height);
-  } else {
-    launch_pointwise<Shape>(queue, ScanTensor<Shape::kVector, kType>{{}, p, queue.clamp_flag(), 0},
-                            p.rows, p.columns, kScanBlocks);
+void quantize_columns(const Queue& queue, const QuantizeProblem& p, const Encoder& encoder) {
+  if (p.columns == 0) return;
+  queue.clear(p.scale.data, p.columns * sizeof(float));
+  const int64_t across = p.columns / Shape::kVector;
+  const int64_t height = std::max<int64_t>(p.rows * across / (kScanBlocks * Shape::kThreads), 32);
+  launch(queue, "largest magnitudes", scan_columns<Shape, kType>,
+         {ceil_div(ceil_div(p.rows, height) * across, Shape::kThreads)}, Shape::kThreads, p,
+         Walk<Shape::kVector>(p.columns, Shape::kThreads), height);
+  launch_pointwise<OneAtATime<Shape>>(
+      queue, AmaxesToScales{{}, encoder, reinterpret_cast<uint32_t*>(p.scale.data)}, 1, p.columns);
+  launch_pointwise<Shape>(queue, Encode<Shape::kVector, kType>{{}, p, encoder, {}, 0, 0}, p.rows,
+                          p.columns);
+}
+
+template <class Shape, Dtype kType>
+void quantize_tensor(const Queue& queue, const QuantizeProblem& p, const Encoder& encoder) {
+  Amaxes amaxes;
+  if (p.by_tensor.finds_scale) {
+    amaxes.count = std::min(batches_of<Shape>(p.rows, p.columns), kScanBlocks);
+    amaxes.data = queue.allocate_array<uint32_t>(amaxes.count);
+    launch_pointwise<Shape>(
+        queue, ScanTensor<Shape::kVector, kType>{{}, p, queue.clamp_flag(), amaxes.data, 0}, p.rows,
+        p.columns, kScanBlocks);
   }
-  launch_pointwise<LaunchShape<Shape::kWaves, 1, 1, Shape::kWavesPerEu>>(
-      queue, AmaxesToScales{{}, encoder, reinterpret_cast<uint32_t*>(p.scale.data)}, 1, count);
+  if (p.by_tensor.encodes && p.rows * p.columns > 0) {
+    launch_pointwise<Shape>(queue, Encode<Shape::kVector, kType>{{}, p, encoder, amaxes, 0, 0},
+                            p.rows, p.columns, amaxes.count ? kScanBlocks : INT64_MAX);
+  } else {
+    launch_pointwise<OneAtATime<Shape>>(queue, StoreTensorScale{{}, p, encoder, amaxes}, 1, 1);
+  }
 }
 
 template <class Shape>
 void launch_whole(const Queue& queue, const QuantizeProblem& p, const Encoder& encoder) {
-  const bool by_column = p.granularity == Granularity::column;
   with_float_dtype(p.x_dtype, [&]<Dtype kType>() {
-    if (by_column || p.by_tensor.finds_scale) find_scales<Shape, kType>(queue, p, encoder);
-    if (!by_column && !p.by_tensor.encodes) return;
-    launch_pointwise<Shape>(queue, Encode<Shape::kVector, kType>{{}, p, encoder, 0, 0}, p.rows,
-                            p.columns);
+    if (p.granularity == Granularity::column)
+      return quantize_columns<Shape, kType>(queue, p, encoder);
+    quantize_tensor<Shape, kType>(queue, p, encoder);
   });
 }
 

@@ -111,8 +111,10 @@ void bind_backends(nb::module_& module) {
             return std::unordered_map<std::string, const char*>{
                 {"gemm", gemm}, {"quantize", quantize}, {"tbe", tbe}, {"bucketize", bucketize}};
           })
-      .def("layout_for", [](const OpenBackend& backend,
-                            nb::handle dtype) { return backend.layout_for(dtype_of(dtype)).name; })
+      .def("layout_for",
+           [](const OpenBackend& backend, nb::handle dtype, int64_t k, bool has_fp8_rows) {
+             return backend.layout_for({dtype_of(dtype), k, has_fp8_rows}).name;
+           })
       .def_prop_ro("fp8", [](const OpenBackend& backend) { return torch_dtype_of(backend.fp8); })
       .def_prop_ro("threaded", [](const OpenBackend& backend) { return backend.threaded != 0; });
   module.def("open_backend", open_backend, "path"_a, "limit"_a, "only_explains"_a = false);

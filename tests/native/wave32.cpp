@@ -15,5 +15,5 @@ void gemm(const Queue& queue, const GemmProblem& problem) {
 
 const char* genai_ops::genai_ops_open(int32_t abi, const char*, Backend* backend,
                                       bool only_explains) {
-  return gpu::open<gpu::gemm>(abi, backend, only_explains, std::span<const gpu::Candidate>());
+  return gpu::open<gpu::gemm>(abi, backend, only_explains, {});
 }

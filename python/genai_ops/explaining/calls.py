@@ -40,7 +40,8 @@ def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def _layer(recipe: str, sizes: Sizes, backend: Any) -> Arguments:
     (m, n, k, _), row = sizes, FORMATS[recipe]
-    shape, dtype = core.packed_form(layout := backend.layout_for(row.element), n, k, row.element)
+    layout = backend.layout_for(row.element, k, row.has_fp8_rows)
+    shape, dtype = core.packed_form(layout, n, k, row.element)
     return {
         "input": _empty(m, k, dtype=BF16),
         "weight": _empty(*shape, dtype=dtype),

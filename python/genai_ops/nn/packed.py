@@ -87,7 +87,7 @@ class PackedModule(nn.Module):
 
     def _hold(self, weight: Tensor) -> None:
         """Packs a plain weight for its device's back end."""
-        layout = best_layout(weight.device, weight.dtype)
+        layout = best_layout(weight.device, weight.dtype, weight.shape[1], self._format)
         self.packed_weight, self._layout = pack(weight, layout), layout
         self._weight_dtype = weight.dtype
 
@@ -105,7 +105,8 @@ class PackedModule(nn.Module):
             self.float_dtype = fn(self.weight_scale.new_empty(0, dtype=self.float_dtype)).dtype
         nn.Module._apply(self, keeping_quantized_dtypes, recurse)
         self.packed_weight = self.packed_weight.contiguous()  # Undoes channels_last.
-        if self._layout != best_layout(self.packed_weight.device, self._weight_dtype):
+        device, k = self.packed_weight.device, self.in_features
+        if self._layout != best_layout(device, self._weight_dtype, k, self._format):
             self._hold(self._codes())
         return self
 

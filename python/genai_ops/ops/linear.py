@@ -10,7 +10,7 @@ from genai_ops.ops.registry import op, ops
 from genai_ops.runtime import core
 from genai_ops.runtime.dtypes import FP8_DTYPES
 
-_HALVED = "rows-fnuz"
+_HALVED = "-fnuz"
 
 
 def layer_name(element: torch.dtype) -> str:
@@ -33,6 +33,13 @@ def _quantize(
     """The codes of [M, K], and a scale for each block. With no `dtype`, the device's own FP8."""
 
 
+@op(lambda a: quantized(a.x, (1, 1), dtype=a.dtype))
+def _quantize_with_scale(
+    x: Tensor, dtype: torch.dtype | None, scale: Tensor, doubles: bool
+) -> tuple[Tensor, Tensor]:
+    """The codes under one given scale, or under twice that; and the scale that they have."""
+
+
 def _packed(a: Any) -> Tensor:
     n, k = map(int, a.weight.shape)
     shape, dtype = core.packed_form(a.layout, n, k, a.weight.dtype)
@@ -40,7 +47,7 @@ def _packed(a: Any) -> Tensor:
 
 
 def _unpacked(a: Any) -> Tensor:
-    dtype = torch.float8_e4m3fn if a.layout == _HALVED else a.weight.dtype
+    dtype = torch.float8_e4m3fn if a.layout.endswith(_HALVED) else a.weight.dtype
     return a.weight.new_empty((a.n, a.k), dtype=dtype)
 
 
@@ -148,7 +155,7 @@ def _with_linear_gradient(
 
 
 def _layout_of(weight: Tensor, halved: bool) -> str:
-    return _HALVED if halved else "rows" if weight.dim() == 2 else "4x64"
+    return "rows-fnuz" if halved else "rows" if weight.dim() == 2 else "4x64"
 
 
 @op()

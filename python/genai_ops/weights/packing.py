@@ -7,13 +7,14 @@ from torch import Tensor
 
 from genai_ops.ops.linear import _pack_weight, _unpack_weight
 from genai_ops.runtime.backends import LIBRARIES, usable_backend
+from genai_ops.weights.recipes import Format
 
 
-def best_layout(device: torch.device, dtype: torch.dtype) -> str:
+def best_layout(device: torch.device, dtype: torch.dtype, k: int, row: Format) -> str:
     """A device with no back end gets the CPU's."""
     if isinstance(backend := usable_backend(device) or LIBRARIES["cpu"].loaded, str):
         raise RuntimeError(f"a weight cannot be packed: the cpu back end is unavailable: {backend}")
-    return backend.layout_for(dtype)
+    return backend.layout_for(dtype, k, row.has_fp8_rows)
 
 
 def _in_reach(tensor: Tensor) -> Tensor:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from genai_ops.ops.fakes import count_blocks
-from genai_ops.ops.linear import _quantize, dequantized
-from genai_ops.ops.quantize import quantize_fp8_per_tensor_fixed_scale
+from genai_ops.ops.linear import _quantize, _quantize_with_scale, dequantized
 from genai_ops.runtime import core
 from genai_ops.runtime.dtypes import FLOAT_DTYPES, FP8_DTYPES
 
@@ -49,6 +48,11 @@ class Format:
         return self.activations not in FLOAT_DTYPES
 
     @property
+    def has_fp8_rows(self) -> bool:
+        """Whether both operands are FP8, with no scale that varies along K."""
+        return self.activations in FP8_DTYPES and self.block[0] <= 1 and not self.is_blocked
+
+    @property
     def largest_code(self) -> float:
         return _largest(self.element)
 
@@ -76,13 +80,11 @@ class Format:
         if fixed is None:
             codes, scale = _quantize(x, dtype, *block, self.multiplies, self.amax_floor, cap)
             return codes, scale.expand(x.shape[0], -1)
-        scale = fixed.reshape(-1, 1) * (2 if halved else 1)  # It suits e4m3fn's range.
-        if dtype is None:
-            x, divisor = (x, scale) if len(scale) == 1 else (x / scale, scale.new_ones(1))
-            codes = quantize_fp8_per_tensor_fixed_scale(x, divisor)
+        if fixed.numel() == 1:  # It suits e4m3fn's range.
+            codes, scale = _quantize_with_scale(x, dtype, fixed, halved)
         else:
-            largest = torch.iinfo(dtype).max
-            codes = (x / scale).round().clamp(-largest, largest).to(dtype)
+            scale = fixed.reshape(-1, 1) * (2 if halved else 1)
+            codes, _ = _quantize_with_scale(x / scale, dtype, scale.new_ones(1), False)
         return codes, scale.expand(x.shape[0], max(count_blocks(block, 1, x.shape[1])[1], 1))
 
 
