@@ -14,7 +14,10 @@ foreach(architecture IN LISTS GENAI_OPS_AMD_ARCHITECTURES)
     message(WARNING "third_party/pins.toml excludes every instance for ${architecture}.")
     continue()
   endif()
-  set(flags ${includes} -ffp-contract=on)
+  string(JSON shared_kib GET "${ARCHITECTURES}" ${architecture} shared_kib)
+  # As in CK's own builds, everything is inlined. The hooks of ck_compat.h need that.
+  set(flags ${includes} -ffp-contract=on -mllvm=-amdgpu-inline-max-bb=0
+    -mllvm=-inline-threshold=100000 -DGENAI_OPS_SHARED_KIB=${shared_kib})
   # CK's pipelines schedule their own instructions, and its build asks for the same.
   hip_units(ck_units ${architecture} SOURCES ${instances} FLAGS ${flags}
     CODEGEN_FLAGS "-mllvm=-enable-post-misched=0" "-mllvm=--lsr-drop-solution=1")

@@ -43,7 +43,7 @@ constexpr Dtype kW = kFamily == Family::bf16   ? Dtype::bf16
                                                : gpu::kOwnFp8;
 using L = Layout<kTile, kFamily == Family::weight_only ? Dtype::bf16 : kW, kW>;
 using Sum = std::conditional_t<kFamily == Family::int8, int32_t, float>;
-using TileResults = Results<L, Sum, kFamily == Family::blockwise>;
+using TileResults = Results<L, Sum>;
 
 struct ResultBuffer {
   template <ck::InMemoryDataOperationEnum kOperation, class Sums>

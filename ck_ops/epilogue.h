@@ -11,6 +11,12 @@ namespace genai_ops::ck_ops {
 template <class T, int kCount>
 using Vector = T __attribute__((ext_vector_type(kCount)));
 
+template <int kCount, class Body>
+GENAI_DEVICE void unrolled(const Body& body) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) body(i);
+}
+
 // The compiler cannot tell that a pointer from a table is to global memory. Its generic accesses
 // would also make every barrier wait for them.
 template <class T>
@@ -60,18 +66,19 @@ struct Columns {
     const int n = tile.n;
     first = first_column;
     uint32_t bits[kCount];
-    for_each([&](int i) { w_scale[i] = 1, bias[i] = -0.0f; });
+    unrolled<kCount>([&](int i) { w_scale[i] = 1, bias[i] = -0.0f; });
     if (!block_scaled && tile.w_scale.data) {
-      for_each([&](int i) { w_scale[i] = scale_of_row(tile.w_scale, first + i, n); });
+      unrolled<kCount>([&](int i) { w_scale[i] = scale_of_row(tile.w_scale, first + i, n); });
     }
     if (!tile.bias) return;
     const Dtype dtype = task.epilogue.bias_dtype;
     if (dtype == Dtype::f32) {
-      for_each([&](int i) { bias[i] = load<float>(tile.bias + 4 * std::min(first + i, n - 1)); });
+      unrolled<kCount>(
+          [&](int i) { bias[i] = load<float>(tile.bias + 4 * std::min(first + i, n - 1)); });
     } else {
-      for_each(
+      unrolled<kCount>(
           [&](int i) { bits[i] = load<uint16_t>(tile.bias + 2 * std::min(first + i, n - 1)); });
-      for_each([&](int i) {
+      unrolled<kCount>([&](int i) {
         bias[i] = dtype == Dtype::f16 ? gpu::f16_value(bits[i]) : gpu::float_of(bits[i] << 16);
       });
     }
@@ -79,23 +86,23 @@ struct Columns {
 
   template <class Sum>
   GENAI_DEVICE void write(const Task& task, int row, float x_scale,
-                          Vector<Sum, kCount> sums) const {
+                          const Sum (&sums)[kCount]) const {
 #pragma clang fp contract(off)  // Every back end rounds after each step.
     const Dtype dtype = task.epilogue.y_dtype;
     const int count = int(task.tile.n) - first;
     if (row >= int(task.tile.m)) return;
     uint32_t bits[kCount];
-    for_each([&](int i) {
+    unrolled<kCount>([&](int i) {
       bits[i] =
           gpu::bits_of(float(sums[i]) * task.epilogue.factor * x_scale * w_scale[i] + bias[i]);
       if (std::is_integral_v<Sum> && dtype == Dtype::i32) bits[i] = sums[i];
     });
     const bool is_narrow = bytes_of_float(dtype) == 2;
     if (dtype == Dtype::bf16) {
-      for_each(
+      unrolled<kCount>(
           [&](int i) { bits[i] = __builtin_bit_cast(uint16_t, __bf16(gpu::float_of(bits[i]))); });
     } else if (dtype == Dtype::f16) {
-      for_each([&](int i) { bits[i] = gpu::f16_bits(gpu::float_of(bits[i])); });
+      unrolled<kCount>([&](int i) { bits[i] = gpu::f16_bits(gpu::float_of(bits[i])); });
     }
     uint8_t* const y = task.tile.y.row(row) + first * (is_narrow ? 2 : 4);
     if constexpr (kCount > 1) {
@@ -117,12 +124,6 @@ struct Columns {
 #pragma unroll
       for (int i = 1; i < kCount; ++i) bits[i - 1] = bits[i];
     }
-  }
-
-  template <class Body>
-  GENAI_DEVICE static void for_each(const Body& body) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) body(i);
   }
 
   int first;

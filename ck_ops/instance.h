@@ -39,11 +39,14 @@ struct Tile {
 constexpr int kernel_steps(Family family, const Tile& tile, int64_t steps) {
   const int version = tile.version();
   if (family == Family::blockwise && version == 1) return steps < 3 ? steps : 3;
+  // The largest tiles take minutes to compile, and few weights have an odd count.
+  const bool is_only_even =
+      family == Family::preshuffled ? tile.m * tile.n > 128 * 128 : version == 2;
+  if (is_only_even) return steps >= 4 && steps % 2 == 0 ? 4 : 0;
   if (family == Family::preshuffled) {
     const int least = version == 2 ? 4 : 3;
     return steps >= least ? least + (steps - least) % 2 : steps == 2 && version == 1 ? 2 : 0;
   }
-  if (version == 2) return steps >= 4 && steps % 2 == 0 ? 4 : 0;
   const int least = version == 1 ? 2 : 3;
   return steps >= least ? least : 0;
 }

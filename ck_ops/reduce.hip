@@ -23,7 +23,7 @@ void reduce_kernel(Work work) {
     const float x_scale = has_x_scale ? scale_of_row(tile.x_scale, row, tile.m) : 1;
     Columns<kRun> columns;
     columns.read(task, column, work.block_scaled);
-    Vector<Sum, kRun> total = 0;
+    Sum total[kRun] = {};
     for (uint32_t first = 0; first < slices; first += kAhead) {
       Vector<Sum, kRun> sums[kAhead];
 #pragma unroll
@@ -37,7 +37,7 @@ void reduce_kernel(Work work) {
         total[j % kRun] = wrapping_sum<Sum>(total[j % kRun], sums[j / kRun][j % kRun]);
       }
     }
-    columns.template write<Sum>(task, row, x_scale, total);
+    columns.write(task, row, x_scale, total);
   }
 }
 

@@ -174,7 +174,7 @@ void skinny_kernel(Work work) {
       total = wrapping_sum(total, partial_sums[i * kSegments + segment][row][column]);
     }
   }
-  columns.template write<Sum>(task, row, x_scale, total);
+  columns.template write<Sum>(task, row, x_scale, {total});
 }
 
 template <int kColumns>

@@ -64,6 +64,16 @@ using Op = device::DeviceGemmMultiD_ABScale_Xdl_CShuffle_V3<
     Row, Column, None, Row, Fp8, float, Fp8, float, None, float, float, float, Unchanged, Unchanged,
     Unchanged, kPadding, kTile.threads(), 1, kGroupwiseSide, kGroupwiseSide, GENAI_CK_TILE(Fp8)>;
 
+// A lane can apply its own row's scale only if the matrix instructions' results are transposed.
+template <class Xdlops>
+constexpr bool kIsUntransposed = false;
+template <template <class, int, int, int, class, bool> class Xdlops, class A, int kM, int kN,
+          int kK, class B>
+constexpr bool kIsUntransposed<Xdlops<A, kM, kN, kK, B, false>> = true;
+static_assert(
+    !kIsUntransposed<std::remove_cv_t<decltype(Gridwise<Op>::BlockwiseGemmPipe::xdlops_gemm)>>,
+    "this CK has one scale for a whole tile of X, and not one for each row");
+
 }  // namespace compat
 
 template <int kSteps>
@@ -85,7 +95,8 @@ GENAI_DEVICE void run_tile(const Work& work) {
     x_scales.row_offsets[i] =
         std::min<int>(row + i * L::kStripRows, tile.m - 1) * uint32_t(tile.x_scale.row_bytes);
   }
-  TileResults results(task);
+  TileResults::Sums sums;
+  TileResults results{sums};
   typename Grid::DsGridPointer none;
   Grid::template Run<F::kLoops, kSet, F::kTail>(
       reinterpret_cast<const Fp8*>(tile.x.data), reinterpret_cast<const Fp8*>(tile.w.data), none,
@@ -93,6 +104,7 @@ GENAI_DEVICE void run_tile(const Work& work) {
       reinterpret_cast<const float*>(&w_scales), lds, problem_of<Grid>(task), {}, {}, {});
   require_hooked(results.are_complete() && x_scales.is_hooked && w_scales.is_hooked &&
                  x_scales.turn == 0);
+  results.write(task, true);
 }
 
 }  // namespace genai_ops::ck_ops

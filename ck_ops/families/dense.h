@@ -37,12 +37,14 @@ GENAI_DEVICE void run_tile(const Work& work) {
   __shared__ char lds[lds_bytes<Grid>()];
   Task task;
   if (!find_task<L::kX, L::kW, false>(work, task)) return;
-  TileResults results(task);
+  TileResults::Sums sums;
+  TileResults results{sums};
   typename Grid::DsGridPointer none;
   Grid::template Run<F::kLoops, kSet, F::kTail>(
       reinterpret_cast<const X*>(task.tile.x.data), reinterpret_cast<const W*>(task.tile.w.data),
       none, reinterpret_cast<Sum*>(&results), lds, problem_of<Grid>(task), {}, {}, {});
   require_hooked(results.are_complete());
+  results.write(task, false);
 }
 
 }  // namespace genai_ops::ck_ops

@@ -1,4 +1,4 @@
-// The kernel of every instance. Only the device's pass reads CK, which halves the time to compile.
+// The kernel of every instance. Only the device's pass reads CK, which saves time to compile.
 #pragma once
 
 #include "ck_ops/instance.h"
@@ -10,13 +10,18 @@ namespace genai_ops::ck_ops {
 template <int kSteps>
 GENAI_DEVICE void run_tile(const Work& work);
 
-// Two blocks on a compute unit hide each other's waits, where they have the registers.
-constexpr int waves_per_eu(const Tile& tile) {
-  return tile.m * tile.n <= 80 * tile.threads() ? 2 : 1;
+// Two waves on a SIMD hide each other's waits, where there are the registers and the LDS for them.
+constexpr int waves_per_eu(Family family, const Tile& tile) {
+  const int size = family == Family::f32                                     ? 4
+                   : family == Family::bf16 || family == Family::weight_only ? 2
+                                                                             : 1;
+  const int lds = (tile.m + (family == Family::preshuffled ? tile.m : tile.n)) * tile.k * size;
+  const bool has_lds = (GENAI_OPS_SHARED_KIB << 10) / lds * tile.threads() >= 2 * 4 * gpu::kWave;
+  return has_lds && tile.m * tile.n <= 80 * tile.threads() ? 2 : 1;
 }
 
 template <Family kItsFamily, Tile kItsTile, int kSteps>
-GENAI_KERNEL(kItsTile.threads(), waves_per_eu(kItsTile))
+GENAI_KERNEL(kItsTile.threads(), waves_per_eu(kItsFamily, kItsTile))
 void gemm_kernel([[maybe_unused]] Work work) {
 #ifdef __HIP_DEVICE_COMPILE__
   run_tile<kSteps>(work);

@@ -57,7 +57,8 @@ GENAI_DEVICE void run_preshuffled(const Task& task) {
   const Operand x{tile.x.data, (problem.M - 1) * problem.StrideA + problem.K};
   const Operand w{tile.w.data, int(round_up(problem.N, kShuffleSide)) * w_stride -
                                    task.first_k * int(kShuffleSide)};
-  TileResults results(task);
+  TileResults::Sums sums;
+  TileResults results{sums};
   const auto run = [&](auto... more) __attribute__((always_inline)) {
     run_gridwise<Grid, F>(reinterpret_cast<const Fp8*>(&x), reinterpret_cast<const Fp8*>(&w),
                           reinterpret_cast<float*>(&results), problem, more...);
@@ -71,6 +72,7 @@ GENAI_DEVICE void run_preshuffled(const Task& task) {
     run(0, w_stride);
   }
   require_hooked(results.are_complete() && x.is_hooked && w.is_hooked);
+  results.write(task, false);
 }
 
 }  // namespace compat

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from itertools import cycle
 
 import pytest
 import torch
@@ -37,13 +38,23 @@ def architecture_of(backend):
     return backend.rpartition("-")[2]
 
 
-def check_instance(row, stored="guarded"):
-    """Two or more tiles each way, the last as ragged as the row allows, and 4 and 5 steps of K."""
+def forms_of(row):
+    """A CK row also runs its family's grouped ops."""
+    return [row.family, *[f"{row.family}_grouped"] * (row.family in ("rowwise", "bf16"))]
+
+
+def ragged(row, steps):
+    """M, N and K of two tiles each way, the last as ragged as the row allows."""
     tile_m, tile_n, tile_k = row.tile
-    n = 2 * tile_n if row.family == "preshuffled" else tile_n + 3 * row.store
-    for steps in (4, 5):
+    edge = 16 if row.family == "preshuffled" else 11
+    return tile_m + 5, tile_n + edge, steps * tile_k - 16 * row.any_k
+
+
+def check_instance(row, stored="guarded"):
+    """On an even and an odd count of steps of K."""
+    for steps, form in zip((4, 5), cycle(forms_of(row))):
         with use_kernel(row.name):
-            check_family(row.family, tile_m + 5, n, steps * tile_k - 16 * row.any_k, stored)
+            check_family(form, *ragged(row, steps), stored)
 
 
 def larger_than_the_device(row, units):
@@ -51,8 +62,8 @@ def larger_than_the_device(row, units):
     tile_m, tile_n, tile_k = row.tile
     down = math.isqrt(2 * units) + 1
     across = 2 * units // down + 1
-    edge = 0 if row.family == "preshuffled" else 24
-    return down * tile_m + 5, across * tile_n + edge, max(5 * tile_k, 512)
+    edge = 16 if row.family == "preshuffled" else 24
+    return down * tile_m + 5, across * tile_n + edge, max(6 * tile_k, 512)
 
 
 def check_family(family, m, n, k, stored="guarded", check_op=check_op):
@@ -82,7 +93,7 @@ def check_family(family, m, n, k, stored="guarded", check_op=check_op):
         )
     elif family == "bf16_grouped":
         check("bf16bf16bf16_grouped_stacked", stacked.to(BF16), experts.to(BF16), sizes)
-    elif family == "f32_grouped":
+    elif family == "f32":
         blocks = powers_of_two(m, ceil_div(k, 64)), powers_of_two(ceil_div(n, 5), ceil_div(k, 64))
         check("f8f8bf16_blockwise", x, w, *blocks, 1, 5, 64)
     else:

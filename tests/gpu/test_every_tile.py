@@ -14,6 +14,7 @@ from gpu.problems import (
     ROWS,
     check_family,
     cutlass_tiles,
+    forms_of,
     larger_than_the_device,
     row_id,
 )
@@ -38,13 +39,15 @@ def the_gpu():
 if torch.cuda.is_available():
     BACKEND, ARCHITECTURE, GPU_UNITS = the_gpu()
     OWN = [(row, row.name) for architecture, row in TILES if architecture == ARCHITECTURE]
+    OWN += [(row, f"{name}_split2") for row, name in OWN if BACKEND == "ck" and row.tile[0] <= 64]
     OWN += [(row, "portable") for row in cutlass_tiles() if BACKEND == "cutlass"]
 
     @pytest.mark.parametrize(("row", "kernel"), OWN, ids=row_id)
     def test_on_this_gpu(row, kernel):
         with genai_ops.use_backend(BACKEND), torch.device("cuda"), use_kernel(kernel):
             assert kernel in LIBRARIES[BACKEND].loaded.choices.split()
-            check_family(row.family, *larger_than_the_device(row, GPU_UNITS))
+            for form in forms_of(row) if BACKEND == "ck" else [row.family]:
+                check_family(form, *larger_than_the_device(row, GPU_UNITS))
 
 else:
 
@@ -69,8 +72,8 @@ else:
     def test_such_a_problem_is_exact_in_the_simulator(simulated_as, architecture):
         backend = simulated_as(architecture)
         row = next(
-            row for each, row in TILES if (each, row.family) == (architecture, "rowwise_grouped")
+            row for each, row in TILES if each == architecture and "rowwise_grouped" in forms_of(row)
         )
         with use_kernel(row.name):
-            check_family(row.family, *larger_than_the_device(row, SIMULATED_UNITS))
+            check_family("rowwise_grouped", *larger_than_the_device(row, SIMULATED_UNITS))
         assert row.name in units_run(backend)

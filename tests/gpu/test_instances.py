@@ -1,4 +1,6 @@
-"""Every CK instance gives the reference's answer, and real shapes go to the right ones."""
+"""Every CK instance gives the reference's answer, with K whole and split."""
+
+from itertools import cycle
 
 import pytest
 import torch
@@ -9,11 +11,12 @@ from genai_ops._backends import use_kernel
 from gpu.problems import (
     ROWS,
     architecture_of,
-    call,
+    check_family,
     check_instance,
     ck_tiles,
     empty,
-    needs_every_tile,
+    forms_of,
+    ragged,
     row_id,
 )
 from simulated import only_recording, units_run
@@ -25,38 +28,26 @@ def test_each_instance_on_ragged_edges_and_several_steps_of_k(simulated_as, arch
     backend = simulated_as(architecture)
     units_run(backend)
     check_instance(row)
-    assert row.name in units_run(backend)
+    assert units_run(backend) - {"table", "copies"} == {row.name}
+    # Slices of an odd and of an even count of steps.
+    for (slices, steps), form in zip([(3, 9), (2, 8)], cycle(forms_of(row))):
+        with use_kernel(f"{row.name}_split{slices}"):
+            check_family(form, *ragged(row, steps))
+        assert units_run(backend) - {"table", "copies"} == {row.name, "reduce"}
 
 
-@pytest.mark.filterwarnings("error")
-def test_llamas_shapes_reach_every_row_in_order_and_copy_nothing(simulator):
-    rows = [row for row in ck_tiles(architecture_of(simulator)) if row.family != "f32_grouped"]
-    for family in {row.family for row in rows}:
-        chosen = []
-        for m in (1, 16, 128, 512, 8192):
-            with only_recording(simulator):
-                call(family, m, 8192, 8192)
-            # A grouped call also lists its groups, and clears the rows that none uses.
-            (unit,) = units_run(simulator) - ({"table", "copies"} if "grouped" in family else set())
-            chosen.append(unit)
-        assert list(dict.fromkeys(chosen)) == [row.name for row in rows if row.family == family]
-
-
-@needs_every_tile
-@pytest.mark.parametrize(
-    ("shape", "tile"),
-    [
-        ((8192, 50257, 768), "64x64x128"),  # Only single stores take an odd N.
-        ((8192, 8192, 256), "16x16x256"),  # The deeper pipelines need three steps of K.
-        ((8192, 8192, 960), "128x128x128"),
-        ((1024, 1024, 8192), "64x64x128"),  # Larger tiles would leave most of the GPU idle.
-        ((2**19 + 3, 4096, 4096), "256x256x128"),
-    ],
-)
-def test_awkward_shapes(simulator, shape, tile):
-    with only_recording(simulator):
-        call("rowwise", *shape)
-    assert [unit.split("_")[1] for unit in units_run(simulator)] == [tile]
+@pytest.mark.parametrize(("architecture", "row"), ROWS, ids=row_id)
+def test_each_instance_on_the_fewest_steps_that_it_takes(simulated_as, architecture, row):
+    backend, is_v1 = simulated_as(architecture), row.pipeline.endswith("v1")
+    if row.any_k or (is_v1 and row.family == "blockwise"):
+        fewest = 1 + (row.family == "blockwise" and row.tile[2] == 128)  # One block is rowwise.
+    else:
+        fewest = 2 if is_v1 else 3
+    for steps in {fewest, max(fewest, 2)}:
+        units_run(backend)
+        with use_kernel(row.name):
+            check_family(row.family, 7, 16, ragged(row, steps)[2])
+        assert row.name in units_run(backend)
 
 
 def test_a_kernel_that_cannot_run_the_problem_is_not_forced_on_it(simulator):
@@ -66,13 +57,13 @@ def test_a_kernel_that_cannot_run_the_problem_is_not_forced_on_it(simulator):
 
 
 def spread(tensor):
-    """Rows 4 MiB apart, so that 256 of them fill a chunk. The gaps are never touched."""
+    """Rows 4 MiB apart, so that 512 of them pass 2^31 bytes. The gaps are never touched."""
     strides = (2**22 // tensor.element_size(), 1)
     return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
 
 
 @pytest.mark.filterwarnings("error")
-def test_operands_past_2_to_the_31_bytes_run_in_chunks(simulator):
+def test_operands_past_2_to_the_31_bytes(simulator):
     own, m, n = genai_ops.default_fp8(), 530, 520
     x, w, *row_scales = rowwise_operands(m, n, 32, own, own)
     bias, output = torch.randn(n), spread(torch.zeros(m, n, dtype=BF16))
@@ -85,6 +76,13 @@ def test_operands_past_2_to_the_31_bytes_run_in_chunks(simulator):
     rest = (row_scales[0], scales(4, n), sizes)
     y = genai_ops.f8f8bf16_rowwise_grouped_stacked(spread(x), spread(w).expand(4, n, 32), *rest)
     assert_same(y, reference.f8f8bf16_rowwise_grouped_stacked(x, w.expand(4, n, 32), *rest))
+
+
+def test_a_tile_takes_fewer_rows_where_they_are_huge(simulator):
+    found = genai_ops.explain("bf16bf16bf16", (16, 32, 2**26), architecture_of(simulator), units=1)
+    assert found.blocks == (16 // 8) * (32 // 8)  # Eight rows of 2^27 bytes fill 2^30.
+    with only_recording(simulator), pytest.raises(RuntimeError, match=r"at most 2\^30 bytes"):
+        genai_ops.bf16bf16bf16(*[torch.empty(1, 2**30, dtype=BF16)] * 2)
 
 
 def test_more_groups_than_a_wave_or_one_launch_takes(simulator):

@@ -18,6 +18,7 @@ from tools.generate import ck_sources
 from tools.tables import CK_FAMILIES, CK_LAST_RESORTS
 
 LIBRARY = "ck_ops/libck_sim_gfx942.so"
+SWAP = "std::swap(work.whole.x_scale, work.whole.w_scale)"
 BARRIER = re.compile(r"^.*call void @llvm\.amdgcn\.s\.barrier\(\).*\n", re.M)
 
 
@@ -71,47 +72,38 @@ def test_every_family_falls_back_when_its_instances_are_excluded(relinked, tmp_p
     with relinked(original, tmp_path / "few.o"):
         for family in CK_FAMILIES:
             check_family(family, 21, 128, 1024)
-            assert len(units_run("planted") - {"table", "copies"}) == 1
+            assert len(units_run("planted") - {"table", "copies", "reduce"}) == 1
 
 
 @pytest.mark.parametrize(
     "changes",
     [
         {},
-        {
-            "vector(group.x_scale.data": "vector(group.w_scale.data",
-            ".w_scale = vector(group.w_scale.data": ".w_scale = vector(group.x_scale.data",
-        },
-        {"int32_t(group.w.row_bytes /": "int32_t((group.w.row_bytes - 16) /"},
+        {"work.whole = first.whole;": f"work.whole = first.whole, {SWAP};"},
+        {"work.whole = first.whole;": "work.whole = first.whole, work.whole.w.row_bytes -= 16;"},
     ],
     ids=["none", "swapped scales", "a wrong stride"],
 )
 def test_a_fault_in_the_arguments(check_with, tmp_path, changes):
-    text = (ROOT / "ck_ops/chunks.h").read_text()
+    source = ROOT / "ck_ops/backend.cpp"
+    text = source.read_text()
     for old, new in changes.items():
         assert text.count(old) == 1
         text = text.replace(old, new)
-    (tmp_path / "ck_ops").mkdir()
-    (tmp_path / "ck_ops/chunks.h").write_text(text)
+    (planted := tmp_path / source.name).write_text(text)
     original = "ck_ops/CMakeFiles/ck_host_gfx942.dir/backend.cpp.o"
-    run_again(original, {f"-I{ROOT}": f"-I{tmp_path} -I{ROOT}", original: tmp_path / "planted.o"})
+    run_again(original, {str(source): planted, original: tmp_path / "planted.o"})
     with pytest.raises(AssertionError, match="not equal") if changes else nullcontext():
         check_with(tile("rowwise", 0), original, tmp_path / "planted.o")
 
 
-@pytest.mark.parametrize(
-    ("family", "index", "dropped"),
-    # Each barrier of a dense tile, and the two that ck_compat.h puts between a grouped one's tiles.
-    [*(("rowwise", 1, [place]) for place in range(5)), ("f32_grouped", 0, [-1, -2])],
-    ids=str,
-)
-def test_a_missing_barrier(check_with, tmp_path, family, index, dropped):
-    row = tile(family, index)
+@pytest.mark.parametrize("place", range(5))
+def test_a_missing_barrier(check_with, tmp_path, place):
+    row = next(row for row in ck_tiles("gfx942") if row.tile == [128, 128, 64])
     stem, planted = BUILD / "units/gfx942" / row.name, tmp_path / row.name
     module, target = stem.with_suffix(".ll").read_text(), f"units/gfx942/{row.name}.sim.o"
-    barriers = list(BARRIER.finditer(module))
-    for place in dropped:
-        module = module[: barriers[place].start()] + module[barriers[place].end() :]
+    barrier = list(BARRIER.finditer(module))[place]
+    module = module[: barrier.start()] + module[barrier.end() :]
     planted.with_suffix(".ll").write_text(module)
     run_again(target, {str(stem): planted})
     with pytest.raises(AssertionError, match="not equal"):

@@ -40,7 +40,7 @@ def result_of(family: str, m: int, n: int, k: int) -> Tensor:
         case "blockwise_grouped":
             scales = torch.rand(m, along), torch.rand(2, along, down)
             return genai_ops.f8f8bf16_groupwise_grouped(xq, wq, *scales, sizes)
-        case "f32_grouped":
+        case "f32":
             scales = torch.rand(m, 2 * along), torch.rand(n, 2 * along)
             return genai_ops.f8f8bf16_blockwise(xq, wq[0], *scales, 1, 1, 64)
         case "weight_only":
