@@ -42,7 +42,7 @@ NEEDED = $(if $(filter ON,$(CK)),--need sim-wave32 $(if $(filter ON,$(CUTLASS)),
 EMULATE = GENAI_OPS_SIMDE="$(SITE)/cmeel.prefix/include"
 
 .PHONY: FORCE setup toolchains demo test test-slow test-all test-amd gpu-check kernels \
-	test-sanitize test-cross lint lint-workflows format clean
+	tile-choices test-sanitize test-cross lint lint-workflows format clean
 
 setup: .venv/.installed
 
@@ -80,6 +80,9 @@ gpu-check:
 
 kernels: setup
 	"$(BIN)/python" -m tools.kernels
+
+tile-choices: setup
+	@"$(BIN)/python" -m tools.tile_choices $(TABLES)
 
 # $(call sanitized,emulated or native,PYTEST'S OPTIONS) builds an instrumented package and tests it.
 # -S keeps the editable install from shadowing it. Python itself leaks by design.

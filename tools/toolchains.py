@@ -60,18 +60,18 @@ def install_debian(packages: list[str]) -> None:
         run(*apt, "install", "-y", "-qq", "--no-install-recommends", *missing)
 
 
-def unpack_headers(pin: dict[str, str]) -> None:
-    """Takes a tree's `include` folder from a wheel, and installs nothing."""
-    target = sources.unpacked(pin)
+def unpack(pin: dict[str, str], target: Path, part: str = "include/") -> None:
+    """Takes a part of the pin's folder from its wheel, and installs nothing."""
     if target.exists():
         return
+    TOOLCHAINS.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=TOOLCHAINS) as scratch:
         download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", "--dest", scratch]
         run(sys.executable, "-m", "pip", *download, pin["package"])
         with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-            inside = f"{pin['path_in_package']}/include/"
-            headers = [name for name in wheel.namelist() if name.startswith(inside)]
-            wheel.extractall(scratch, headers)
+            inside = f"{pin['path_in_package']}/{part}"
+            names = [name for name in wheel.namelist() if name.startswith(inside)]
+            wheel.extractall(scratch, names)
         (Path(scratch) / pin["path_in_package"]).rename(target)
 
 
@@ -80,7 +80,7 @@ def provide_headers(library: str, root: Path = ROOT) -> None:
     if source and source.is_pinned:
         return
     if "package" in pin:
-        unpack_headers(pin)
+        unpack(pin, sources.unpacked(pin))
         return
     if pin.get("patched"):
         print(f"The pinned {library} is no revision's. Name its folder in CK_DIR or CUTLASS_DIR.")
@@ -124,7 +124,7 @@ def for_ck(pins: dict[str, Any], architectures: list[str]) -> None:
     else:
         install_debian(pins["hip"]["debian"] + pins["simulator"]["debian"])
         install_runtime(pins["hip"]["conda_forge"])
-        unpack_headers(pins["hip"])
+        unpack(pins["hip"], sources.unpacked(pins["hip"]))
     provide_headers("composable_kernel")
 
 

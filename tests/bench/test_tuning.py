@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 from itertools import cycle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,11 +15,13 @@ from genai_ops.bench.case import Shape, Work
 from genai_ops.bench.runner import Settings
 from genai_ops.bench.worker import InThisProcess
 from genai_ops.cli import main, tune
+from genai_ops.runtime import tuning_cache
 from genai_ops.runtime.backends import LIBRARIES, Library, use_kernel
 from genai_ops.tuning import cache, tuner
 from gpu.problems import ck_tiles
 from simulated import units_run
 from support import BF16, check_op, integers, powers_of_two, rowwise_operands, run_python
+from tools import tables
 
 CPU = LIBRARIES["cpu"]
 SCOPE, CHOICES = CPU.tuning_scope(CPU.loaded, 0), CPU.loaded.choices.split()
@@ -201,3 +204,25 @@ def test_concurrent_writers(path):
     for writer in writers:
         writer.join()
     assert len(freshly_loaded().tuned) == 60
+
+
+@pytest.mark.parametrize(
+    ("released", "now"),
+    [
+        ("rowwise_256x256x128_2x2_mfma16_store8_intrawave_v3_whole_k", "rowwise_256x256x128"),
+        ("rowwise_grouped_128x128x128_2x2_mfma32_store1_interwave_v1", "rowwise_128x128x128"),
+        ("weight_only_16x16x256_1x1_mfma16_store1_intrawave_v1", "weight_only_16x32x256"),
+        ("f32_grouped_32x64x32_1x2_mfma32_store1_intrawave_v1", "f32_32x64x32"),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_released_ck_tile_stands_for_the_nearest_one(path, released, now):
+    names = [row.name for row in tables.ck_tiles("gfx942")]
+    backend = SimpleNamespace(choices=" ".join(f"{name}_split2 {name}" for name in names))
+    (successor,) = (name for name in names if name.startswith(now))
+    cache.record(SCOPE, PROBLEM, "any", ["any"])
+    path.write_text(path.read_text().replace('"any"', f'"{released}"'))
+    tuning_cache.load_into(backend, SCOPE)
+    assert backend.tuned == {PROBLEM: successor}
+    cache.record(SCOPE, "another problem", names[0], names)
+    assert json.loads(path.read_text())["devices"][SCOPE.device][SCOPE.pin][PROBLEM] == successor

@@ -1,4 +1,4 @@
-"""Reduced bumps to patched copies of CK, with the real compiler and the real simulator."""
+"""Reduced bumps to other trees of CK, with the real compiler and the real simulator."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from tools.tables import ck_tiles
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive, pytest.mark.usefixtures("needs_ck")]
 FIRST = {row.family: f"gfx942/{row.name}" for row in reversed(ck_tiles("gfx942"))}
-ROWWISE = FIRST["rowwise"]
+DENSE = FIRST["int8"]
 
 
 @pytest.fixture
@@ -33,6 +33,11 @@ def checkout(tmp_path_factory):
     (root / "build/package").symlink_to(BUILD)
     (root / ".toolchains").symlink_to(sources.TOOLCHAINS)
     return root
+
+
+@pytest.fixture(scope="module")
+def real_tree(tmp_path_factory):
+    return trees.of_flash_attn(tmp_path_factory.mktemp("flash-attn"))
 
 
 def start(checkout, *arguments):
@@ -65,9 +70,9 @@ def bump(checkout, status, *arguments):
     return json.loads((checkout.parent / "work/report.json").read_text()), output
 
 
-def test_an_interrupted_bump_resumes_and_a_flipped_rounding_mode_is_reported(checkout, tmp_path):
-    trees.truncate_to_bf16(trees.copy_of_the_pin(tmp_path))
-    arguments, before = ("--source", tmp_path, "--only", ROWWISE), state_of(checkout)
+def test_an_interrupted_bump_to_a_real_tree_resumes_and_passes(checkout, real_tree):
+    only = [f"--only={FIRST[name]}" for name in ("int8", "preshuffled", "blockwise")]
+    arguments, before = ("--source", real_tree, *only), state_of(checkout)
     units = checkout.parent / "work/new/build/units/gfx942"
     with start(checkout, *arguments) as process:
         while not (done := list(units.glob("*.sim.o"))) and process.poll() is None:
@@ -78,22 +83,23 @@ def test_an_interrupted_bump_resumes_and_a_flipped_rounding_mode_is_reported(che
     compiled = done[0].with_suffix("").with_suffix(".ll")
     made_at = compiled.stat().st_mtime_ns
 
-    report, output = bump(checkout, 1, *arguments)
+    report, output = bump(checkout, 0, *arguments)
     assert compiled.stat().st_mtime_ns == made_at
-    (bits,) = report["bits"]
-    assert 0.45 < bits["differing"] / bits["outputs"] < 0.55
-    assert (bits["largest_steps"], bits["nearer_to_zero"]) == (1, bits["differing"])
-    assert "the rounding mode has probably changed" in output
+    assert report["tests"]["new"] == {"count": 3, "failures": {}}
+    assert [each["differing"] for each in report["bits"]] == [0, 0, 0]
+    assert "This is a static check" in output
 
 
-def test_known_changes_are_absorbed_and_exclusions_are_retried(checkout, tmp_path):
-    trees.go_back_in_time(trees.copy_of_the_pin(tmp_path / "projects/composablekernel"))
+def test_a_lost_op_breaks_one_family_and_exclusions_are_retried(checkout, tmp_path):
+    tree = trees.copy_of_the_pin(tmp_path / "projects/composablekernel")
+    for path in list(tree.rglob("*preshuffle*")):
+        path.unlink()
     revision = commit(tmp_path)
     pins = checkout / "third_party/pins.toml"
     text, times = pins.read_text(), (pins.stat().st_atime_ns, pins.stat().st_mtime_ns)
     pins.write_text(text + f'[composable_kernel.excluded]\n"{FIRST["blockwise"]}" = "it crashed"\n')
     os.utime(pins, ns=times)
-    families = ("rowwise", "rowwise_grouped", "blockwise", "preshuffled")
+    families = ("blockwise", "preshuffled")
     try:
         report, output = bump(
             checkout,
@@ -107,23 +113,28 @@ def test_known_changes_are_absorbed_and_exclusions_are_retried(checkout, tmp_pat
     finally:
         pins.write_text(text)
         os.utime(pins, ns=times)
-    assert [list(side.values()).count(True) for side in report["probes"].values()] == [1, 3]
-    assert (report["tried"], report["built"]) == (4, 3)
+    assert (report["tried"], report["built"]) == (2, 1)
     assert report["excluded"] == {"*/preshuffled_*": "it has none"}
-    assert "this CK has no op for preshuffled weights" in output
+    assert [each["family"] for each in report["lacking"]] == ["preshuffled"]
+    assert "f8f8bf16_rowwise_preshuffle" in output
     assert report["readded"] == [FIRST["blockwise"]]
-    assert report["tests"]["new"] == {"count": 3, "failures": {}}
-    assert [each["differing"] for each in report["bits"]] == [0, 0]
-    assert "This is a static check" in output
+    assert report["tests"]["new"] == {"count": 1, "failures": {}}
+
+
+def test_a_hook_that_stops_applying_fails_the_build(checkout, tmp_path):
+    trees.rename(trees.copy_of_the_pin(tmp_path), "make_dynamic_buffer", "make_buffer")
+    report, _ = bump(checkout, 1, "--source", tmp_path, "--only", DENSE)
+    (error,) = report["errors"]
+    assert "CK no longer uses a buffer as ck_compat.h expects" in error["error"]
 
 
 def test_an_unknown_rename_fails_and_names_the_symbol(checkout, tmp_path):
     trees.rename(
         trees.copy_of_the_pin(tmp_path), "DeviceGemmMultiD_Xdl_CShuffle_V3", "DeviceGemmXdlMultiD"
     )
-    report, output = bump(checkout, 1, "--source", tmp_path, "--only", ROWWISE)
+    report, output = bump(checkout, 1, "--source", tmp_path, "--only", DENSE)
     (error,) = report["errors"]
-    assert error["error"].startswith("ck_ops/ck_compat.h:")
+    assert error["error"].startswith("ck_ops/families/dense.h:")
     assert (
         error["cause"]
         == "DeviceGemmMultiD_Xdl_CShuffle_V3 was probably renamed to DeviceGemmXdlMultiD"
@@ -131,14 +142,14 @@ def test_an_unknown_rename_fails_and_names_the_symbol(checkout, tmp_path):
     assert len(output.splitlines()) < 60
 
 
-def test_a_numeric_fault_and_a_spill_are_each_caught(checkout, tmp_path):
-    trees.lose_the_end_of_k(trees.copy_of_the_pin(tmp_path))
+def test_a_numeric_fault_and_a_spill_are_each_caught(checkout, real_tree, tmp_path):
+    trees.lose_the_end_of_k(trees.copy_of(real_tree, tmp_path))
     trees.spill(tmp_path)
-    report, output = bump(checkout, 1, "--source", tmp_path, "--only", ROWWISE)
+    report, output = bump(checkout, 1, "--source", tmp_path, "--only", DENSE)
     assert report["built"] == 1
     assert [len(side["failures"]) for side in report["tests"].values()] == [0, 1]
     assert report["problems"][0] == "Tests fail on the new pin."
     assert report["bits"][0]["largest_steps"] > 100
     assert "rounding mode" not in output
-    assert f"{ROWWISE} has spills = " in report["problems"][1]
+    assert f"{DENSE} has spills = " in report["problems"][1]
     assert "spills 0 → " in output

@@ -12,7 +12,7 @@ from tools.bump.library import CK, CUTLASS
 from tools.bump.machine_code import Instruction
 from tools.bump.report import BuildError, Report
 from tools.bump.side import Side
-from tools.tables import ck_tiles, cutlass_tiles
+from tools.tables import CK_FAMILIES, ck_tiles, cutlass_tiles
 
 
 def test_only_headers_that_we_reach_are_listed(tmp_path):
@@ -94,6 +94,30 @@ def test_what_has_no_fallback_cannot_be_excluded():
     assert problem.startswith("gfx942 would have no int8 instance")
 
 
+def test_the_report_names_each_op_that_a_tree_cannot_provide():
+    rows = CK.instances(ROOT)
+    built = [name for name in rows if "/preshuffled" not in name and "950/blockwise" not in name]
+    built = [name for name in built if "rowwise_256x" not in name]  # Other rows stand in for these.
+    lacking = exclusions.lacking_ops(rows, list(rows), built)
+    assert [(each.family, each.architectures) for each in lacking] == [
+        ("preshuffled", ["gfx942", "gfx950"]),
+        ("blockwise", ["gfx950"]),
+    ]
+    text = Report("CK", {}, {}, [], tried=len(rows), lacking=lacking).as_markdown()
+    (line,) = (line for line in text.splitlines() if "BPreshuffle" in line)
+    assert "f8f8bf16_rowwise_preshuffle" in line
+
+
+@pytest.mark.parametrize("family", CK_FAMILIES.values(), ids=CK_FAMILIES)
+def test_a_family_includes_only_its_own_op(family):
+    folder = ROOT / "ck_ops/families"
+    text = (folder / f"{family.header}.h").read_text()
+    assert f"device::{family.device_op}<" in text
+    assert text.count("/device/impl/") == 1
+    shared = [*(ROOT / "ck_ops").glob("*.h*"), folder / "kernel.h"]
+    assert not [path for path in shared if "/device/impl/" in path.read_text()]
+
+
 def test_rounding_is_told_from_another_order_of_summing_and_from_a_fault():
     exact = torch.randn(4000)
     nearest, truncated = (
@@ -147,11 +171,11 @@ def test_occupancy(registers, lds, waves):
 
 def test_a_real_main_loop_holds_one_step_of_k(simulated_as):
     simulated_as("gfx942")
-    row = ck_tiles("gfx942")[0]
+    row = next(row for row in ck_tiles("gfx942") if row.family == "int8")
     figures = machine_code.figures_of(BUILD / CK.code_object(f"gfx942/{row.name}"), "gfx942", row)
-    m, n, k = row.tile
-    assert figures["loop: matrix"] == m * n * k // (16 * 16 * 32)
-    assert figures["loop: memory"] == (m + n) * k // (64 * 16)
+    (m, n, k), waves = row.tile, row.waves[0] * row.waves[1]
+    assert figures["loop: matrix"] == m * n * k // (waves * 16 * 16 * 32)
+    assert figures["loop: memory"] == (m + n) * k // (waves * 64 * 16)
 
 
 def test_a_hopper_kernels_main_loop(simulated_as):

@@ -79,13 +79,14 @@ def edit(path, old, new):
             "[[rowwise]]\nspills = true",
             "spills is True, but must be an integer",
         ),
-        (TILES, "waves = [1, 1]\n", "", "waves is missing"),
-        (TILES, "[16, 16, 256]", "[16, 16]", r"tile is \[16, 16\], but must be 3 integers"),
-        (TILES, "[16, 16, 256]", "[24, 16, 256]", "cannot share a side of 24"),
+        (TILES, "waves = [1, 2]\n", "", "waves is missing"),
+        (TILES, "[16, 32, 512]", "[16, 16]", r"tile is \[16, 16\], but must be 3 integers"),
+        (TILES, "[16, 32, 512]", "[24, 32, 512]", "cannot share a side of 24"),
         (TILES, "intrawave-v1", "intrawave-v9", "pipeline is 'intrawave-v9'"),
-        (TILES, "intrawave-v1", "intrawave-v3", "needs a row that takes any problem"),
+        (TILES, "[[f32]]", "[[f32]]\nany_k = false", "needs a row that takes any problem"),
+        (TILES, '"intrawave-v1"', '"interwave-v1"', "a preshuffled pipeline is intrawave"),
         (TILES, "[[int8]]", "[[int4]]", "the family is 'int4'"),
-        (TILES, "[[f32_grouped]]", "[f32_grouped]", r"must start with \[\[f32_grouped\]\]"),
+        (TILES, "[[f32]]", "[f32]", r"must start with \[\[f32\]\]"),
         (TILES, "mfma = 32", "mfma = ", r"gfx942\.toml: Invalid value \(at line \d+"),
         (TILES, "# CK", "#" * 2**20, "the file is over"),
         (HOPPER, "swap = true", "swap = false", "M is 16, but must be a multiple of 64"),
@@ -94,6 +95,8 @@ def edit(path, old, new):
         (HOPPER, "[[int8]]", "[[int8]]\nexhaustive = true", "needs a row that takes any problem"),
         (ARCHITECTURES, "units = 304", "units = 0", r"\[\[gfx942\]\]: units is 0"),
         (ARCHITECTURES, 'fp8 = "e4m3fnuz"', "", "fp8 is missing"),
+        (ARCHITECTURES, "stall = ", "stal = ", "a key of cost is 'stal'"),
+        (ARCHITECTURES, "resident = 4", "resident = 0.5", "resident is 0.5"),
         (SHAPES, "elements = 2048", "elements = 1000", "the block loads 2048 at once"),
         (
             SHAPES,
@@ -114,8 +117,7 @@ def test_a_bad_table_names_its_row_and_cause(checkout, file, old, new, message):
 def small_tree(folder, library="composable_kernel"):
     landmark = folder / sources.LANDMARKS[library]
     landmark.parent.mkdir(parents=True)
-    for path in (landmark, landmark.with_name("config.h.in")):
-        path.write_text(f"// {folder.name}\n")
+    landmark.write_text(f"// {folder.name}\n")
     return folder
 
 
@@ -201,7 +203,7 @@ def test_an_architecture_is_a_row_and_a_tile_table(checkout, tmp_path):
     assert done.returncode == 0, done.stderr
     commands = run("ninja", "-C", build, "-t", "commands", "ck_ops_gfx999").stdout
     assert re.search("-DCK_USE_OCP_FP8=1 .*--offload-arch=gfx999", commands)
-    assert "{99, 2048, 32}" in (build / "generated/gfx999/candidates.cpp").read_text()
+    assert "{99, 163840, 2048, 1, 0," in (build / "generated/gfx999/candidates.cpp").read_text()
     assert "gfx999" in json.loads((build / "build.json").read_text())["ck"]["known_architectures"]
 
 
@@ -240,5 +242,5 @@ def test_an_installed_rocm_is_used_and_a_changed_row_recompiles_one_instance(che
     assert compiled() > {row.name for row in ck_tiles("gfx942")}
     edit(checkout / TILES, "[[rowwise]]", "[[rowwise]]\nspills = 1")
     assert compiled() == set()
-    edit(checkout / TILES, "[16, 16, 256]", "[16, 16, 512]")
+    edit(checkout / TILES, "[16, 32, 512]", "[16, 32, 1024]")
     assert compiled() == {ck_tiles("gfx942", checkout)[0].name}

@@ -12,7 +12,7 @@ from genai_ops.cli import main
 from genai_ops.explaining import calls
 from genai_ops.nn import ALL_RECIPES
 from genai_ops.runtime.backends import LIBRARIES
-from gpu.problems import architecture_of, ck_tiles
+from gpu.problems import architecture_of
 from simulated import only_recording, units_run
 from support import BF16, table_rows
 
@@ -50,9 +50,8 @@ def test_it_agrees_with_the_simulator(simulator, op, shape):
     units = units_run(simulator)
     assert found.kernel in units
     assert ("copies" in units) == (found.copies > 0)
-    if "group table" not in found.steps:  # The other kernels have a block for each tile.
-        last_blocks = ctypes.CDLL(str(library.path)).genai_ops_sim_last_blocks
-        assert last_blocks(found.kernel.encode()) == found.blocks
+    last_blocks = ctypes.CDLL(str(library.path)).genai_ops_sim_last_blocks
+    assert last_blocks(found.kernel.encode()) == found.blocks
 
 
 def test_it_runs_nothing(simulator):
@@ -90,14 +89,6 @@ def test_the_cpus_kernels():
     assert explain("Fp8Linear", (16, 4096, 4096), "amx").kernel == "stream"
     assert explain("Fp8Linear", (1, 64, 64)).steps == ("dot",)
     assert explain("Fp8Linear-tensorwise", (1, 64, 64)).steps == ("quantize", "dot")
-
-
-def test_a_smaller_device_takes_a_larger_tile(simulator):
-    arch = architecture_of(simulator)
-    smallest = tuple(ck_tiles(arch)[0].tile)
-    tiles = [explain("f8f8bf16_rowwise", (128, 512, 4096), arch, units=n).tile for n in (None, 4)]
-    assert tiles[0] == smallest
-    assert tiles[1][0] > smallest[0]
 
 
 @pytest.mark.parametrize(

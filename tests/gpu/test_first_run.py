@@ -89,7 +89,6 @@ def test_split_k_runs_slices_side_by_side(nvidia, monkeypatch):
 def test_an_option_that_a_kernel_cannot_follow_is_not_silent(nvidia, simulated_as):
     assert "split_k is not used" in warnings_of(nvidia(H100), int8_gemm(512, 4))
     backend, x = simulated_as("gfx942"), empty(4, 64, dtype=BF16)
-    assert "split_k is not used" in warnings_of(backend, int8_gemm(3, 4))
     assert "num_sms is not used" in warnings_of(
         backend,
         lambda: genai_ops.bf16bf16bf16_grouped_stacked(x, x[None], torch.tensor([4]), None, 8),

@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import genai_ops
 from genai_ops.bench import language_model
-from genai_ops.nn import RECIPES, Fp8Linear
+from genai_ops.nn import ALL_RECIPES, RECIPES, Fp8Linear, QuantizedLinear
 from simulated import units_run
 from support import BF16, E4M3, all_codes, assert_same, integers
 
@@ -59,8 +60,7 @@ def test_a_layer_converts_its_weight_once_when_it_moves(simulator, recipe):
     assert layer.to("cpu").packed_weight is held
     units_run(simulator)
     assert_same(layer(x), before)
-    # A tensorwise layer's scales are spread out to one for each row.
-    assert ("copies" in units_run(simulator)) == (recipe == "tensorwise")
+    assert "copies" not in units_run(simulator)
     torch.testing.assert_close(before, expected, rtol=2**-7, atol=1e-5)
 
     for twin in (layer, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
@@ -71,6 +71,64 @@ def test_a_layer_converts_its_weight_once_when_it_moves(simulator, recipe):
         assert_same(layer(x), expected)
         assert layer.to("cpu").packed_weight.dim() == 4
         assert_same(layer(x), expected)
+
+
+@pytest.mark.parametrize("recipe", ["rowwise", "tensorwise"])
+@pytest.mark.parametrize("m", [3, 21])
+def test_a_layer_preshuffles_a_weight_that_a_tile_takes(simulator, recipe, m):
+    x = integers(m, 1024, dtype=BF16)
+    layer = Fp8Linear(1024, 43, recipe=recipe)
+    state = layer.state_dict() | {"weight": integers(43, 1024, dtype=E4M3), "bias": torch.randn(43)}
+    state["weight_scale"].fill_(0.5)
+    layer.load_state_dict(state)
+    assert layer._layout.startswith("preshuffled")
+    units_run(simulator)
+    y = layer(x)
+    assert {unit.split("_")[0] for unit in units_run(simulator)} - {"shape", "reduce"} == {
+        "skinny" if m == 3 else "preshuffled"
+    }
+    assert_same(layer.state_dict()["weight"].float(), state["weight"].float())
+    assert_same(pickle.loads(pickle.dumps(layer))(x), y)
+    program = torch.export.export(layer, (x,)).module()
+    with genai_ops.use_backend("cpu"):  # As an exported program does on another machine.
+        for elsewhere in (program(x), layer.to("cpu")(x)):
+            torch.testing.assert_close(elsewhere, y, rtol=2**-7, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "k"),
+    [("rowwise", 256), ("rowwise", 576), ("groupwise", 1024), ("weight-only", 1024)],
+)
+def test_other_weights_stay_in_rows(simulator, recipe, k):
+    assert Fp8Linear(k, 32, recipe=recipe)._layout.startswith("rows")
+
+
+class TorchWork(TorchDispatchMode):
+    """Lists our ops, and those of torch's that would launch a kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view and "empty" not in func.__name__:
+            self.names.append(func.__name__.partition(".")[0])
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("recipe", ALL_RECIPES)
+@pytest.mark.parametrize("name", ["input_scale", "input_scale_ub"])
+@torch.no_grad()
+def test_a_fixed_scale_or_a_cap_takes_no_launch_of_its_own(simulator, recipe, name):
+    layer = QuantizedLinear.from_float(nn.Linear(512, 32).bfloat16(), recipe)
+    setattr(layer, name, torch.tensor(0.25))
+    x = torch.randn(5, 512, dtype=BF16)
+    units_run(simulator)
+    with TorchWork() as work:
+        layer(x)
+    quantizer = "_quantize_with_scale" if name == "input_scale" else "_quantize"
+    assert work.names == [quantizer, "_quantized_gemm"]
+    assert "copies" not in units_run(simulator)
 
 
 def test_every_code_survives_the_moves(simulator):
@@ -98,7 +156,7 @@ def test_a_decoder_layer_of_smollm2_gives_the_cpus_output(simulated_as):
     layer.to("cpu")  # It packs the weights for that back end.
     units_run(backend)
     actual = layer(*arguments, **options)
-    assert {unit.split("_")[0] for unit in units_run(backend)} == {"rowwise", "shape"}
+    assert {unit.split("_")[0] for unit in units_run(backend)} == {"rowwise", "preshuffled", "shape"}
     # The codes are the same, and only the order of the fp32 sums differs. That moves the odd bf16
     # result by one place, which the next quantizer may turn into one FP8 place of one input.
     assert (actual != expected).float().mean() < 0.02

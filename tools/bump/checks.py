@@ -75,10 +75,12 @@ class Checks:
         report.tried, report.built = len(tried), len(built)
         report.excluded = exclusions.still_needed(excluded_before | allowed, tried, failed)
         report.readded = [name for name in built if why_excluded(name, excluded_before)]
+        if self.library is CK:
+            report.lacking = exclusions.lacking_ops(self.rows, tried, built)
         if unexcused := [name for name in failed if not why_excluded(name, report.excluded)]:
             report.problems.append(
                 f"Instances that do not compile: {len(unexcused)}. "
-                f"Teach {self.library.name}_compat.h the change, "
+                f"Teach {self.library.name}_compat.h or the family's header the change, "
                 f"or pass --exclude '{unexcused[0]}=REASON'."
             )
         elif not built:

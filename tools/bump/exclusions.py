@@ -1,9 +1,10 @@
 """Decides which instances the new pin excludes, from those that did not build."""
 
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from tools.bump.library import Tile, architectures_of
-from tools.tables import CK_LAST_RESORTS, CkTile
+from tools.tables import CK_FAMILIES, CK_LAST_RESORTS, CkTile
 
 
 def matching(pattern: str, instances: list[str]) -> list[str]:
@@ -31,3 +32,26 @@ def lost_last_resorts(rows: dict[str, Tile], kept: list[str]) -> list[str]:
         for family in CK_LAST_RESORTS
         if (architecture, family) not in served
     ]
+
+
+@dataclass(frozen=True)
+class LackingOp:
+    """A family of which no instance builds."""
+
+    family: str
+    architectures: list[str]
+    device_op: str
+    ops: str
+    fallback: str
+
+
+def lacking_ops(rows: dict[str, Tile], tried: list[str], built: list[str]) -> list[LackingOp]:
+    found = []
+    for name, family in CK_FAMILIES.items():
+        wanted, provided = (
+            set(architectures_of([each for each in names if rows[each].family == name]))
+            for names in (tried, built)
+        )
+        if lacking := sorted(wanted - provided):
+            found.append(LackingOp(name, lacking, family.device_op, family.ops, family.fallback))
+    return found

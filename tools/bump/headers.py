@@ -54,7 +54,7 @@ def changes(old: Headers, new: Headers) -> list[Change]:
 def first_error(output: str, *folders: Path) -> str:
     """The first of a compiler's or a linker's errors, as one short line."""
     lines = output.strip().splitlines() or ["it failed without a word"]
-    is_error = re.compile(r"^\S+: (fatal |catastrophic )?error[: ]|undefined reference").search
+    is_error = re.compile(r"^(\S+: )?(fatal |catastrophic )?error[: ]|undefined reference").search
     line = next(filter(is_error, lines), lines[-1])
     for folder in folders:
         line = line.replace(f"{folder}/", "")

@@ -63,7 +63,7 @@ def main() -> None:
         row = rows[instance]
         with genai_ops.use_backend(backend), use_kernel(row.name):
             m, n, k = row.tile
-            results[instance] = result_of(row.family, m + 21, 2 * n, max(5 * k // 128, 4) * 128)
+            results[instance] = result_of(row.family, m + 21, 2 * n, max(6 * k // 128, 4) * 128)
     torch.save(results, saved := io.BytesIO())
     write_atomically(Path(file), saved.getvalue())
 

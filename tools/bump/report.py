@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 
+from tools.bump.exclusions import LackingOp
 from tools.bump.headers import Change
 from tools.bump.machine_code import Figures
 from tools.bump.numerics import Difference
@@ -34,6 +35,7 @@ class Report:
     tried: int = 0
     built: int = 0
     errors: list[BuildError] = field(default_factory=list)
+    lacking: list[LackingOp] = field(default_factory=list)
     excluded: dict[str, str] = field(default_factory=dict)
     readded: list[str] = field(default_factory=list)
     backends: list[str] = field(default_factory=list)
@@ -105,6 +107,16 @@ def _build(report: Report) -> Iterator[str]:
         more = f" and {len(each.targets) - 1} more" * (len(each.targets) > 1)
         rows.append((code(each.targets[0]) + more, code(each.error), code(each.cause)))
     yield _table(("what failed", "first error", "probable cause"), rows)
+    lacking = (
+        (
+            code(each.device_op),
+            f"{code(each.family)} on {', '.join(each.architectures)}",
+            each.ops,
+            f"{code(each.fallback)}, which copies the weight on each call" if each.fallback else "none",
+        )
+        for each in report.lacking
+    )
+    yield _table(("this tree cannot provide", "family", "our ops", "fallback"), lacking)
     yield _table(("excluded", "reason"), (map(code, pair) for pair in report.excluded.items()))
     yield _table(("excluded before, and builds again",), ([code(name)] for name in report.readded))
 

@@ -14,7 +14,7 @@ import genai_ops
 from genai_ops.bench.case import Case, NotMeasured, Run, Shape, Work, relative_error
 from genai_ops.bench.devices import Device
 from genai_ops.bench.operands import Operands, spread, tiled
-from genai_ops.bench.peers import dense_peers, plain_linear
+from genai_ops.bench.peers import aiter_block_scaled, dense_peers, plain_linear
 from genai_ops.nn.linear import linear_type
 from genai_ops.weights.recipes import FORMATS
 
@@ -87,11 +87,15 @@ def block_scaled(work: Work, device: Device, by_group: bool) -> Case:
     o = Operands(work.shape, device)
     op = genai_ops.f8f8bf16_groupwise if by_group else genai_ops.f8f8bf16_blockwise
     x_scale, w_scale = o.x.in_blocks(every_row=by_group), o.w.in_blocks(every_row=False)
+    peers: dict[str, Callable[[], Run]] = {
+        "our f8f8bf16_rowwise": partial(_rowwise, o, genai_ops.f8f8bf16_rowwise, o.w.q)
+    }
+    if by_group and device.backend == "ck":
+        peers["AITER block-scaled"] = partial(aiter_block_scaled, o, x_scale, w_scale)
     if by_group:
         x_scale, w_scale = x_scale.T.contiguous(), w_scale.T.contiguous()
     case = _case(o, o.cold(lambda w: op(o.x.q, w, x_scale, w_scale), o.w.q))
-    by_row: Callable[[], Run] = partial(_rowwise, o, genai_ops.f8f8bf16_rowwise, o.w.q)
-    return replace(case, peers={"our f8f8bf16_rowwise": by_row} | case.peers)
+    return replace(case, peers=peers | case.peers)
 
 
 def int8(work: Work, device: Device) -> Case:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from genai_ops.bench.case import LINEAR, NotMeasured, Run
 from genai_ops.bench.operands import Operands
@@ -104,3 +105,17 @@ peer("MSLK", "ck", "cutlass")(partial(_upstream, "mslk.gemm", "mslk", "mslk"))
 def _aiter(o: Operands) -> Run:
     gemm, scales = library("aiter", "amd-aiter").gemm_a8w8, (o.x.scale[:, None], o.w.scale[:, None])
     return o.cold(lambda w: gemm(o.x.q, w, *scales, None, torch.bfloat16), o.w.q)
+
+
+@peer("AITER preshuffled", "ck")
+def _aiter_preshuffled(o: Operands) -> Run:
+    gemm = library("aiter", "amd-aiter").gemm_a8w8_bpreshuffle
+    shuffled = library("aiter.ops.shuffle", "amd-aiter").shuffle_weight(o.w.q, (16, 16))
+    scales = o.x.scale[:, None], o.w.scale[:, None]
+    return o.cold(lambda w: gemm(o.x.q, w, *scales, None, torch.bfloat16), shuffled)
+
+
+def aiter_block_scaled(o: Operands, x_scale: Tensor, w_scale: Tensor) -> Run:
+    """The scales are [M, K / 128] and [N / 128, K / 128]."""
+    gemm = library("aiter", "amd-aiter").gemm_a8w8_blockscale
+    return o.cold(lambda w: gemm(o.x.q, w, x_scale, w_scale, torch.bfloat16), o.w.q)

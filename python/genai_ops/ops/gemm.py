@@ -133,7 +133,7 @@ def f8f8bf16(XQ: Tensor, WQ: Tensor, scale: Tensor, use_fast_accum: bool = True)
 def i8i8bf16(XQ: Tensor, WQ: Tensor, scale: float, split_k: int = 1) -> Tensor:
     """Y = XQ WQᵀ · scale, in bf16, from int8 summed in int32.
 
-    On an NVIDIA GPU, `split_k` slices of K run side by side. That changes no result.
+    On a GPU, `split_k` slices of K run side by side. That changes no result.
     """
 
 

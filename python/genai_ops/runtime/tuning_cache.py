@@ -1,7 +1,9 @@
 """The tuning cache: {"version": 1, "devices": {device: {pin: {problem: choice}}}}."""
 
 import json
+import math
 import os
+import re
 import warnings
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -54,6 +56,27 @@ def _read() -> Devices:
     return found["devices"]
 
 
+def _successor(choice: str, known: list[str]) -> str:
+    """CK's tiles once had a width of store in their names. Each stands for its family's nearest."""
+    old = re.fullmatch(r"(\w+?)(?:_grouped)?_(\d{1,4})x(\d{1,4})x(\d{1,4})_\w+_store\d_\w+", choice)
+    if not old:
+        return choice
+    pattern = re.compile(rf"{old[1]}_(\d+)x(\d+)x(\d+)_\w+_v\d(?:_whole_k)?")
+
+    def distance(new: re.Match[str]) -> list[float]:
+        sides = zip(new.groups(), old.groups()[1:], strict=True)
+        m, n, k = (abs(math.log((int(a) + 1) / (int(b) + 1))) for a, b in sides)
+        return [m + n, k]
+
+    nearest = min(filter(None, map(pattern.fullmatch, known)), key=distance, default=None)
+    return nearest[0] if nearest else choice
+
+
+def _migrated(choices: dict[str, str], known: list[str]) -> dict[str, str]:
+    successors = {choice: _successor(choice, known) for choice in set(choices.values())}
+    return {problem: successors[choice] for problem, choice in choices.items()}
+
+
 def load_into(backend: core.Backend, scope: Scope) -> None:
     """Whatever is damaged or stale gives a warning, and the default."""
 
@@ -70,7 +93,8 @@ def load_into(backend: core.Backend, scope: Scope) -> None:
         return
     if any(pins.values()) and scope.pin not in pins:
         warn(f"{path()} was made with other kernels than these, {scope.pin}")
-    choices, known = pins.get(scope.pin, {}), backend.choices.split()
+    known = backend.choices.split()
+    choices = _migrated(pins.get(scope.pin, {}), known)
     if gone := sorted(set(choices.values()) - set(known)):
         warn(f"{path()} chooses {gone[0]!r} for some problems, which this build lacks")
     backend.tuned = {problem: choice for problem, choice in choices.items() if choice in known}
@@ -113,6 +137,6 @@ def record(scope: Scope, problem: str, choice: str | None, known: list[str]) -> 
             path().replace(f"{path()}.damaged")
             devices = {}
         pins = devices.setdefault(scope.device, {})
-        choices = pins.get(scope.pin, {}) | {problem: choice or ""}
+        choices = _migrated(pins.get(scope.pin, {}), known) | {problem: choice or ""}
         pins[scope.pin] = {name: each for name, each in sorted(choices.items()) if each in known}
         _write(devices)
