@@ -46,9 +46,9 @@ Work work_of(const Queue& queue, const Selection& selection, const GemmShape& sh
   Table table{nullptr, ceil_div(first.whole.m, work.rows)};
   if (shape.grouped) {
     table = parts.size() > 1 ? build_table(queue, parts, work.rows)
-                             : build_table(queue, first, work.rows);
+                             : build_table(queue, first, work.rows, work.columns);
   }
-  const int64_t across = ceil_div(n, work.columns);
+  const int64_t across = shape.groups_along_n ? 1 : ceil_div(n, work.columns);
   if (double(table.size) * across * work.slices > INT32_MAX) {
     throw std::length_error("the problem takes over 2^31 blocks on this back end");
   }
@@ -68,7 +68,9 @@ void gemm(const Queue& queue, const GemmProblem& problem) {
   if (parts.empty()) return;
   if (problem.parallelism.max_units)
     queue.warn("num_sms is not used, since CK's kernels take every compute unit");
-  const GemmShape shape = gpu::shape_of(problem, parts);
+  GemmShape shape = gpu::shape_of(problem, parts);
+  // Staging copies a misaligned weight, and puts it back in order as it does.
+  if (reinterpret_cast<uintptr_t>(parts[0].whole.w.data) % 16) shape.w_layout = kPlain;
   const Selection selection =
       select(instances(), shape, problem.parallelism.split_k, queue.machine(), queue.choice());
   const float factor = gpu::stage_inputs(queue, problem, parts, selection.form);

@@ -28,6 +28,8 @@ int64_t slice_k_of(const Instance& row, const GemmShape& p, int64_t slices) {
     if (ceil_div(p.most_k, whole_steps) == slices) return whole_steps;
     return round_up(ceil_div(p.most_k, slices), gpu::kStagedDepth);
   }
+  // The groups of a list may differ in K, and each must then take an even count of steps.
+  if (tile.version() == 2 && p.least_k != p.most_k && p.common_k % (2 * tile.k)) return 0;
   if (steps % slices || (slices > 1 && p.least_k != p.most_k)) return 0;
   const int kernel = kernel_steps(row.family, tile, steps / slices);
   if (kernel != kernel_steps(row.family, tile, ceil_div(p.least_k, tile.k) / slices)) return 0;

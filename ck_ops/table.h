@@ -15,8 +15,9 @@ struct Table {
   int64_t size;
 };
 
-// For the groups of a Grouping. Clamps their sizes, and flags that.
-Table build_table(const gpu::Queue& queue, const GroupedGemm& gemm, int64_t rows);
+// For the groups of a Grouping. Clamps their sizes, and flags that. Only the device knows how wide
+// groups along N are, so each of their bands is one tile, of up to `columns`.
+Table build_table(const gpu::Queue& queue, const GroupedGemm& gemm, int64_t rows, int64_t columns);
 // For a list.
 Table build_table(const gpu::Queue& queue, std::span<const GroupedGemm> parts, int64_t rows);
 

@@ -21,22 +21,45 @@ GENAI_DEVICE void write_bands(const GemmGroup& group, int64_t rows, GemmGroup* b
   }
 }
 
-// The first band of a group that starts at row `start` of the whole. It leaves room for every
-// group, with no need to know the others' sizes.
-constexpr int64_t first_band(const GroupedGemm& gemm, int64_t rows, int64_t group, int64_t start) {
-  if (gemm.grouping.axis == GroupAxis::m) return start / rows + group;
-  return group * ceil_div(gemm.whole.m, rows);
+// The same, for `across` tiles side by side.
+GENAI_DEVICE void write_tiles(const GroupedGemm& gemm, const GemmGroup& group, int64_t rows,
+                              int64_t columns, GemmGroup* tiles, int64_t across) {
+  const int64_t down = ceil_div(group.m, rows);
+  for (int64_t i = threadIdx.x; i < down * across; i += kWave) {
+    GemmGroup tile = band_of(group, i % down * rows, rows, 0);
+    const int64_t column = i / down * columns;
+    tile.n = std::clamp<int64_t>(group.n - column, 0, columns);
+    tile.w.data = tile.w.row(column), tile.w_scale.data = tile.w_scale.at(column);
+    tile.y.data += column * size_of(gemm.y_dtype);
+    GroupedGemm::advance(tile.bias, column * size_of(gemm.bias_dtype));
+    tiles[i] = tile;
+  }
+}
+
+// The first entry of a group that starts at `start` on the grouping's axis. It leaves room for
+// every group, with no need to know the others' sizes.
+constexpr int64_t first_entry(const GroupedGemm& gemm, int64_t rows, int64_t columns, int64_t group,
+                              int64_t start) {
+  const GroupAxis axis = gemm.grouping.axis;
+  if (axis == GroupAxis::m) return start / rows + group;
+  return (axis == GroupAxis::n ? start / columns + group : group) * ceil_div(gemm.whole.m, rows);
 }
 
 // One wave for each group.
 GENAI_KERNEL(kWave, 1)
-void grouping_kernel(GroupedGemm gemm, int64_t rows, GemmGroup* table, int32_t* clamp_flag) {
+void grouping_kernel(GroupedGemm gemm, int64_t rows, int64_t columns, GemmGroup* table,
+                     int32_t* clamp_flag) {
   for (int64_t index = blockIdx.x; index < gemm.grouping.count; index += gridDim.x) {
     const Span span = gpu::span_of(gemm, index, clamp_flag);
-    const int64_t end = index + 1 < gemm.grouping.count ? span.start + span.size : gemm.whole.m;
-    const int64_t first = first_band(gemm, rows, index, span.start);
-    write_bands(gpu::staged_group(gemm, index, span), rows, table + first,
-                first_band(gemm, rows, index + 1, end) - first);
+    const GemmGroup group = gpu::staged_group(gemm, index, span);
+    const int64_t end = index + 1 < gemm.grouping.count ? span.start + span.size : gemm.total();
+    const int64_t first = first_entry(gemm, rows, columns, index, span.start);
+    const int64_t count = first_entry(gemm, rows, columns, index + 1, end) - first;
+    if (gemm.grouping.axis == GroupAxis::n) {
+      write_tiles(gemm, group, rows, columns, table + first, count / ceil_div(group.m, rows));
+    } else {
+      write_bands(group, rows, table + first, count);
+    }
   }
 }
 
@@ -52,11 +75,11 @@ GENAI_KERNEL(kWave, 1) void list_kernel(gpu::Batch<Listed> batch, int64_t rows, 
 
 }  // namespace
 
-Table build_table(const gpu::Queue& queue, const GroupedGemm& gemm, int64_t rows) {
-  const int64_t size = first_band(gemm, rows, gemm.grouping.count, gemm.whole.m);
+Table build_table(const gpu::Queue& queue, const GroupedGemm& gemm, int64_t rows, int64_t columns) {
+  const int64_t size = first_entry(gemm, rows, columns, gemm.grouping.count, gemm.total());
   GemmGroup* const table = queue.allocate_array<GemmGroup>(size);
   gpu::launch(queue, "group table", grouping_kernel, {gemm.grouping.count}, kWave, gemm, rows,
-              table, queue.clamp_flag());
+              columns, table, queue.clamp_flag());
   return {table, size};
 }
 

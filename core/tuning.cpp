@@ -19,7 +19,7 @@ std::string words(std::string text, Parts... parts) {
 
 }  // namespace
 
-// A layer and an op share a name: the types around the product change little.
+// A layer shares a name with the op for its layout: the types around the product change little.
 std::string name_of(const GemmProblem& p) {
   if (p.group_count == 0) return "";
   const GemmGroup& first = p.groups[0];

@@ -5,13 +5,28 @@ import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from tools.rows import ROOT, TableError, read_rows, read_toml, require, require_choice, require_counts
-
+from tools.rows import (
+    ROOT,
+    TableError,
+    read_rows,
+    read_toml,
+    require,
+    require_choice,
+    require_counts,
+)
 
 # In the order of Machine's fields, in gpu_ops/queue.h, with their defaults.
 COSTS = {"resident": 1} | dict.fromkeys(
-    "byte_clocks cache_clocks memory_clocks scale_clocks result_clocks "
-    "step_clocks stall launch_clocks".split(),
+    [
+        "byte_clocks",
+        "cache_clocks",
+        "memory_clocks",
+        "scale_clocks",
+        "result_clocks",
+        "step_clocks",
+        "stall",
+        "launch_clocks",
+    ],
     0,
 )
 

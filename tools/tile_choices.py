@@ -125,7 +125,10 @@ def _spilling(build: Path, architecture: str) -> str:
 
 def table_of(cases: list[Case], build: Path) -> str:
     devices = sorted({(case.problem.architecture, -case.problem.units) for case in cases})
-    rows = [["", *(f"{name}, {-units} CUs" for name, units in devices)], ["---"] * (len(devices) + 1)]
+    rows = [
+        ["", *(f"{name}, {-units} CUs" for name, units in devices)],
+        ["---"] * (len(devices) + 1),
+    ]
     for title, (counts, value) in MEASURES.items():
         rows.append([title])
         for _, units in devices:

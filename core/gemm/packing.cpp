@@ -13,6 +13,11 @@ const WeightLayout& layout_named(std::string_view name) {
 }
 
 Shape packed_shape(const WeightLayout& layout, Dtype dtype, int64_t n, int64_t k) {
+  if (is_preshuffled(layout) && k % kShuffleDepth) {
+    throw Error(Error::Kind::value, "K is " + std::to_string(k) + ", but the layout " +
+                                        layout.name + " needs a multiple of " +
+                                        std::to_string(kShuffleDepth));
+  }
   const int64_t row_bytes = layout.row_bytes(dtype, k);
   if (!layout.is_tiled()) return {n, row_bytes};
   return {ceil_div(n, layout.rows), row_bytes / layout.depth, layout.rows, layout.depth};

@@ -1,4 +1,6 @@
 // The GEMM ops with one X and one W.
+#include <algorithm>
+
 #include "core/gemm/gemm.h"
 #include "core/ops.h"
 
@@ -9,8 +11,12 @@ Gemm int8(Call& call, Handle xq, Handle wq, int64_t split_k) {
   Tensor x = call.tensor(xq, "XQ", kInt8);
   Gemm gemm(call, std::move(x), call.tensor(wq, "WQ", kInt8));
   call.require_positive(split_k, "split_k");
-  gemm.problem.parallelism.split_k = split_k;
   gemm.plain();
+  // Each slice takes a workspace of the result's size, and so large a result fills any GPU.
+  constexpr int64_t kMostSums = 1 << 26;
+  const int64_t most =
+      kMostSums / std::max<int64_t>(gemm.group.m, 1) / std::max<int64_t>(gemm.group.n, 1);
+  gemm.problem.parallelism.split_k = std::clamp<int64_t>(most, 1, split_k);
   return gemm;
 }
 

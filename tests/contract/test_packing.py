@@ -32,6 +32,18 @@ def test_every_code_makes_the_round_trip(backend, layout, shape):
     assert_same(unpack(packed, layout, *shape).float(), codes.float())
 
 
+@pytest.mark.parametrize("layout", ["preshuffled", "preshuffled-fnuz"])
+def test_a_layers_preshuffle_is_ck_preshuffles(backend, layout):
+    codes = torch.arange(21 * 128).to(torch.uint8).view(21, 128).view(E4M3)
+    rows = by_torch(codes, layout.replace("preshuffled", "rows"))
+    padded = F.pad(rows.view(torch.uint8), (0, 0, 0, 11)).view(rows.dtype)
+    packed = pack(codes, layout)
+    assert_same(packed.view(32, 128), genai_ops.ck_preshuffle(padded))
+    assert_same(unpack(packed, layout, 21, 128).float(), codes.float())
+    with pytest.raises(ValueError, match=f"K is 100, but the layout {layout} needs a multiple of 64"):
+        pack(codes[:, :100], layout)
+
+
 @pytest.mark.parametrize(
     ("layout", "n", "message"),
     [

@@ -50,9 +50,15 @@ def ragged(row, steps):
     return tile_m + 5, tile_n + edge, steps * tile_k - 16 * row.any_k
 
 
+def takes_odd_steps(row):
+    if row.family == "preshuffled":
+        return row.tile[0] * row.tile[1] <= 128 * 128
+    return row.any_k or not row.pipeline.endswith("v2")
+
+
 def check_instance(row, stored="guarded"):
     """On an even and an odd count of steps of K."""
-    for steps, form in zip((4, 5), cycle(forms_of(row))):
+    for steps, form in zip((4, 5 if takes_odd_steps(row) else 6), cycle(forms_of(row))):
         with use_kernel(row.name):
             check_family(form, *ragged(row, steps), stored)
 
@@ -63,7 +69,7 @@ def larger_than_the_device(row, units):
     down = math.isqrt(2 * units) + 1
     across = 2 * units // down + 1
     edge = 16 if row.family == "preshuffled" else 24
-    return down * tile_m + 5, across * tile_n + edge, max(6 * tile_k, 512)
+    return down * tile_m + 5, across * tile_n + edge, max(8 * tile_k, 512)
 
 
 def check_family(family, m, n, k, stored="guarded", check_op=check_op):

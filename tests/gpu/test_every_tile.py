@@ -72,7 +72,9 @@ else:
     def test_such_a_problem_is_exact_in_the_simulator(simulated_as, architecture):
         backend = simulated_as(architecture)
         row = next(
-            row for each, row in TILES if each == architecture and "rowwise_grouped" in forms_of(row)
+            row
+            for each, row in TILES
+            if each == architecture and "rowwise_grouped" in forms_of(row)
         )
         with use_kernel(row.name):
             check_family("rowwise_grouped", *larger_than_the_device(row, SIMULATED_UNITS))

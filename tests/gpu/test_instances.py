@@ -18,9 +18,10 @@ from gpu.problems import (
     forms_of,
     ragged,
     row_id,
+    takes_odd_steps,
 )
 from simulated import only_recording, units_run
-from support import BF16, E4M3, assert_same, check_op, integers, rowwise_operands, scales
+from support import BF16, E4M3, assert_same, check_op, integers, laid_out, rowwise_operands, scales
 
 
 @pytest.mark.parametrize(("architecture", "row"), ROWS, ids=row_id)
@@ -30,7 +31,9 @@ def test_each_instance_on_ragged_edges_and_several_steps_of_k(simulated_as, arch
     check_instance(row)
     assert units_run(backend) - {"table", "copies"} == {row.name}
     # Slices of an odd and of an even count of steps.
-    for (slices, steps), form in zip([(3, 9), (2, 8)], cycle(forms_of(row))):
+    for (slices, steps), form in zip(
+        [(3, 9 if takes_odd_steps(row) else 12), (2, 8)], cycle(forms_of(row))
+    ):
         with use_kernel(f"{row.name}_split{slices}"):
             check_family(form, *ragged(row, steps))
         assert units_run(backend) - {"table", "copies"} == {row.name, "reduce"}
@@ -40,9 +43,10 @@ def test_each_instance_on_ragged_edges_and_several_steps_of_k(simulated_as, arch
 def test_each_instance_on_the_fewest_steps_that_it_takes(simulated_as, architecture, row):
     backend, is_v1 = simulated_as(architecture), row.pipeline.endswith("v1")
     if row.any_k or (is_v1 and row.family == "blockwise"):
-        fewest = 1 + (row.family == "blockwise" and row.tile[2] == 128)  # One block is rowwise.
+        # A K of one block of scales makes a rowwise problem.
+        fewest = {"blockwise": 128, "f32": 64 + 16}.get(row.family, 0) // row.tile[2] + 1
     else:
-        fewest = 2 if is_v1 else 3
+        fewest = 2 if is_v1 else 3 if takes_odd_steps(row) else 4
     for steps in {fewest, max(fewest, 2)}:
         units_run(backend)
         with use_kernel(row.name):
@@ -54,6 +58,15 @@ def test_a_kernel_that_cannot_run_the_problem_is_not_forced_on_it(simulator):
     largest = [row for row in ck_tiles(architecture_of(simulator)) if row.family == "rowwise"][-1]
     with use_kernel(largest.name):
         check_op("f8f8bf16_rowwise", *rowwise_operands(5, 7, 33))
+
+
+@pytest.mark.parametrize("m", [1, 40])
+def test_a_misaligned_preshuffled_weight(simulator, m):
+    own = genai_ops.default_fp8()
+    x, w, *rest = rowwise_operands(m, 32, 512, own, own)
+    shuffled = laid_out(genai_ops.ck_preshuffle(w), "misaligned")
+    y = genai_ops.f8f8bf16_rowwise_preshuffle(x, shuffled, *rest)
+    assert_same(y, reference.f8f8bf16_rowwise(x, w, *rest))
 
 
 def spread(tensor):

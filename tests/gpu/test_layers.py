@@ -156,7 +156,11 @@ def test_a_decoder_layer_of_smollm2_gives_the_cpus_output(simulated_as):
     layer.to("cpu")  # It packs the weights for that back end.
     units_run(backend)
     actual = layer(*arguments, **options)
-    assert {unit.split("_")[0] for unit in units_run(backend)} == {"rowwise", "preshuffled", "shape"}
+    assert {unit.split("_")[0] for unit in units_run(backend)} == {
+        "rowwise",
+        "preshuffled",
+        "shape",
+    }
     # The codes are the same, and only the order of the fp32 sums differs. That moves the odd bf16
     # result by one place, which the next quantizer may turn into one FP8 place of one input.
     assert (actual != expected).float().mean() < 0.02

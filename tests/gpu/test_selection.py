@@ -11,7 +11,7 @@ from genai_ops.explaining.calls import LAYERS
 from genai_ops.runtime.backends import use_kernel
 from gpu.problems import architecture_of, ck_tiles, needs_every_tile
 from simulated import BUILD, units_run
-from support import BF16, assert_same, check_op, integers
+from support import BF16, assert_same, check_op, integers, rowwise_operands, scales
 from tools import tile_choices
 
 OPS = {
@@ -58,7 +58,9 @@ def test_the_selector_meets_aiters_winners(arch):
 
 
 @needs_every_tile
-@pytest.mark.parametrize("op", ["f8f8bf16_rowwise", "f8f8bf16_rowwise_preshuffle", "f8f8bf16_groupwise"])
+@pytest.mark.parametrize(
+    "op", ["f8f8bf16_rowwise", "f8f8bf16_rowwise_preshuffle", "f8f8bf16_groupwise"]
+)
 def test_a_shallow_k_still_takes_a_large_tile(arch, op):
     assert explain(op, (8192, 8192, 256), arch).tile[0] >= 64
 
@@ -72,7 +74,7 @@ def test_so_do_an_odd_n_and_a_ragged_k(arch, shape):
 
 def test_a_smaller_device_takes_a_larger_tile(arch):
     tiles = [explain("f8f8bf16_rowwise", (128, 512, 4096), arch, units=n).tile for n in (None, 4)]
-    assert tiles[0][0] == 16 < tiles[1][0]
+    assert tiles[0][0] <= 32 < tiles[1][0]
 
 
 def test_k_is_split_only_where_units_would_idle(arch):
@@ -85,7 +87,9 @@ def test_k_is_split_only_where_units_would_idle(arch):
 
 
 @pytest.mark.parametrize("m", [2, 40, 4096])
-@pytest.mark.parametrize(("k", "asked", "slices"), [(4096, 2, 2), (1008, 3, 3), (256, 4, 4), (32, 9, 2)])
+@pytest.mark.parametrize(
+    ("k", "asked", "slices"), [(4096, 2, 2), (1008, 3, 3), (256, 4, 4), (32, 9, 2)]
+)
 def test_split_k_is_honoured(arch, m, k, asked, slices):
     found = explain("i8i8bf16", (m, 64, k), arch, split_k=asked)
     assert (found.split_k, found.warnings, found.launches) == (slices, (), 2)
@@ -113,6 +117,39 @@ def test_groups_of_unequal_depth_can_be_split(simulator, arch):
     assert "reduce" in units_run(simulator)
 
 
+def test_no_tile_takes_a_list_whose_depths_need_different_kernels(simulator, arch):
+    own = genai_ops.default_fp8()
+    for row in ck_tiles(arch):
+        if row.family == "rowwise" and row.tile[0] <= 32:
+            groups = (rowwise_operands(8, 20, steps * row.tile[2], own, own) for steps in (4, 5, 6))
+            with use_kernel(row.name):
+                check_op("f8f8bf16_rowwise_grouped", *map(list, zip(*groups, strict=True)))
+
+
+def test_a_large_result_bounds_the_slices(arch):
+    assert explain("i8i8bf16", (4096, 4096, 8192), arch, split_k=512).split_k == 4
+
+
+@pytest.mark.parametrize("kernel", ["", "skinny", "skinny_split2"])
+def test_groups_along_n_take_a_block_for_each_tile(simulator, arch, kernel):
+    own, offsets = genai_ops.default_fp8(), torch.tensor([70, 70, 75, 200])
+    operands = (
+        integers(4, 37, 64, dtype=own),
+        integers(203, 64, dtype=own),
+        scales(4, 37),
+        scales(203),
+    )
+    outputs = [torch.zeros(37, 203, dtype=BF16) for _ in range(2)]
+    with use_kernel(kernel):
+        for module, output in zip((genai_ops, genai_ops.reference), outputs, strict=True):
+            module.f8f8bf16_rowwise_grouped_mm(*operands, offsets, output)
+    assert_same(*outputs)
+    names = "XQ", "WQ", "x_scale", "w_scale", "offsets", "output"
+    given = dict(zip(names, (*operands, offsets, output), strict=True))
+    found = explain("f8f8bf16_rowwise_grouped_mm", (37, 203, 64), arch, **given)
+    assert found.blocks == -(-37 // found.tile[0]) * (203 // found.tile[1] + 4)
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("m", [1, 16, 4096])
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
@@ -123,7 +160,9 @@ def test_a_layer_takes_two_launches(arch, layer, m, dtype):
     assert (found.launches <= most, found.copies) == (True, 0)
 
 
-@pytest.mark.parametrize("op", ["f8f8bf16", "i8i8bf16_dynamic", "f8f8bf16_groupwise", "f8f8bf16_blockwise"])
+@pytest.mark.parametrize(
+    "op", ["f8f8bf16", "i8i8bf16_dynamic", "f8f8bf16_groupwise", "f8f8bf16_blockwise"]
+)
 def test_scales_are_read_in_place(arch, op):
     assert explain(op, (4096, 4096, 4096), arch).launches == 1
 

@@ -52,13 +52,18 @@ def test_what_lies_past_k_does_not_reach_the_sums(simulator):
     x, w, *scales = rowwise_operands(2, 5, 48, E4M3, E4M3)
     w.view(torch.uint8)[1, -1] = 0x7F
     check_op("f8f8bf16_rowwise", x, w, *scales)
-    x, w = (integers(*shape, dtype=genai_ops.default_fp8()).float().abs() + 1 for shape in [(1, 384)] * 2)
+    x, w = (
+        integers(*shape, dtype=genai_ops.default_fp8()).float().abs() + 1
+        for shape in [(1, 384)] * 2
+    )
     x_scale = powers_of_two(3, 1).index_fill(0, torch.tensor(2), torch.inf)
     operands = (each.to(genai_ops.default_fp8()) for each in (x, w))
     assert genai_ops.f8f8bf16_groupwise(*operands, x_scale, torch.ones(3, 1)).item() == torch.inf
 
 
-@pytest.mark.parametrize("op", ["f8f8bf16_rowwise", "Fp8Linear", "Fp8Linear-groupwise", "bf16bf16bf16"])
+@pytest.mark.parametrize(
+    "op", ["f8f8bf16_rowwise", "Fp8Linear", "Fp8Linear-groupwise", "bf16bf16bf16"]
+)
 @pytest.mark.parametrize("n", [1280, 4096, 57344])
 def test_it_fills_the_device(simulator, op, n):
     found = explain(op, (1, n, 8192), architecture_of(simulator))

@@ -112,7 +112,9 @@ def _build(report: Report) -> Iterator[str]:
             code(each.device_op),
             f"{code(each.family)} on {', '.join(each.architectures)}",
             each.ops,
-            f"{code(each.fallback)}, which copies the weight on each call" if each.fallback else "none",
+            f"{code(each.fallback)}, which copies the weight on each call"
+            if each.fallback
+            else "none",
         )
         for each in report.lacking
     )
