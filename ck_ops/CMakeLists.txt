@@ -19,8 +19,18 @@ foreach(architecture IN LISTS GENAI_OPS_AMD_ARCHITECTURES)
   set(flags ${includes} -ffp-contract=on -mllvm=-amdgpu-inline-max-bb=0
     -mllvm=-inline-threshold=100000 -DGENAI_OPS_SHARED_KIB=${shared_kib})
   # CK's pipelines schedule their own instructions, and its build asks for the same.
-  hip_units(ck_units ${architecture} SOURCES ${instances} FLAGS ${flags}
-    CODEGEN_FLAGS "-mllvm=-enable-post-misched=0" "-mllvm=--lsr-drop-solution=1")
+  set(codegen -mllvm=-enable-post-misched=0 -mllvm=--lsr-drop-solution=1)
+  string(JSON own_codegen GET "${ARCHITECTURES}" ${architecture} codegen)
+  string(REGEX MATCHALL "-[^\"]+" own_codegen "${own_codegen}")
+  list(APPEND codegen ${own_codegen})
+  # Inlining before all else saves the largest block-scaled tile a spill.
+  set(block_scaled ${instances})
+  list(FILTER block_scaled INCLUDE REGEX "/blockwise_[^/]*$")
+  list(FILTER instances EXCLUDE REGEX "/blockwise_[^/]*$")
+  hip_units(block_units ${architecture} SOURCES ${block_scaled} CODEGEN_FLAGS ${codegen}
+    FLAGS ${flags} -mllvm=-amdgpu-early-inline-all=true -mllvm=-amdgpu-function-calls=false)
+  hip_units(ck_units ${architecture} SOURCES ${instances} FLAGS ${flags} CODEGEN_FLAGS ${codegen})
+  list(APPEND ck_units ${block_units})
   gpu_ops_sources(kernels host ${architecture})
   hip_units(own_units ${architecture} SOURCES ${kernels} ck_ops/reduce.hip ck_ops/skinny.hip
     ck_ops/table.hip FLAGS -ffp-contract=off)

@@ -42,6 +42,7 @@ class Architecture:
     products: int
     shapes: str
     flags: list[str] = field(default_factory=list)
+    codegen: list[str] = field(default_factory=list)
     rocm: list[str] = field(default_factory=lambda: ["0.0", ""])
     cost: dict[str, float] = field(default_factory=dict)
 
