@@ -19,7 +19,7 @@ from tools.sources import TOOLCHAINS
 
 
 def run(*command: str | Path) -> None:
-    print("+", *command, flush=True)
+    print("+", *command, file=sys.stderr, flush=True)
     subprocess.run(command, check=True)
 
 

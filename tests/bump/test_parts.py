@@ -89,7 +89,7 @@ def test_what_has_no_fallback_cannot_be_excluded():
         == []
     )
     (problem,) = exclusions.lost_last_resorts(
-        rows, [name for name in rows if "942/int8_16x" not in name]
+        rows, [name for name in rows if "942/int8_" not in name]
     )
     assert problem.startswith("gfx942 would have no int8 instance")
 

@@ -40,7 +40,9 @@ def test_a_layers_preshuffle_is_ck_preshuffles(backend, layout):
     packed = pack(codes, layout)
     assert_same(packed.view(32, 128), genai_ops.ck_preshuffle(padded))
     assert_same(unpack(packed, layout, 21, 128).float(), codes.float())
-    with pytest.raises(ValueError, match=f"K is 100, but the layout {layout} needs a multiple of 64"):
+    with pytest.raises(
+        ValueError, match=f"K is 100, but the layout {layout} needs a multiple of 64"
+    ):
         pack(codes[:, :100], layout)
 
 

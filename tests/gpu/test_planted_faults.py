@@ -99,7 +99,9 @@ def test_a_fault_in_the_arguments(check_with, tmp_path, changes):
 
 @pytest.mark.parametrize("place", range(5))
 def test_a_missing_barrier(check_with, tmp_path, place):
-    row = next(row for row in ck_tiles("gfx942") if row.tile == [128, 128, 64])
+    row = next(
+        row for row in ck_tiles("gfx942") if (row.family, row.tile[:2]) == ("blockwise", [64, 128])
+    )
     stem, planted = BUILD / "units/gfx942" / row.name, tmp_path / row.name
     module, target = stem.with_suffix(".ll").read_text(), f"units/gfx942/{row.name}.sim.o"
     barrier = list(BARRIER.finditer(module))[place]
