@@ -71,6 +71,8 @@ void gemm(const Queue& queue, const GemmProblem& problem) {
   GemmShape shape = gpu::shape_of(problem, parts);
   // Staging copies a misaligned weight, and puts it back in order as it does.
   if (reinterpret_cast<uintptr_t>(parts[0].whole.w.data) % 16) shape.w_layout = kPlain;
+  if (parts[0].grouping.axis == GroupAxis::m)
+    shape.groups = std::min(shape.groups, parts[0].whole.m);
   const Selection selection =
       select(instances(), shape, problem.parallelism.split_k, queue.machine(), queue.choice());
   const float factor = gpu::stage_inputs(queue, problem, parts, selection.form);

@@ -41,7 +41,8 @@ GENAI_DEVICE void write_tiles(const GroupedGemm& gemm, const GemmGroup& group, i
 constexpr int64_t first_entry(const GroupedGemm& gemm, int64_t rows, int64_t columns, int64_t group,
                               int64_t start) {
   const GroupAxis axis = gemm.grouping.axis;
-  if (axis == GroupAxis::m) return start / rows + group;
+  // While decoding, most experts have no rows, and there are fewer rows than groups.
+  if (axis == GroupAxis::m) return std::min(start, start / rows + group);
   return (axis == GroupAxis::n ? start / columns + group : group) * ceil_div(gemm.whole.m, rows);
 }
 

@@ -126,6 +126,11 @@ def test_no_tile_takes_a_list_whose_depths_need_different_kernels(simulator, arc
                 check_op("f8f8bf16_rowwise_grouped", *map(list, zip(*groups, strict=True)))
 
 
+def test_experts_without_rows_take_no_blocks(arch):
+    found = explain("f8f8bf16_rowwise_grouped_stacked", (8, 4096, 2048), arch, groups=256)
+    assert found.blocks == 8 * 4096 // found.tile[1]
+
+
 def test_a_large_result_bounds_the_slices(arch):
     assert explain("i8i8bf16", (4096, 4096, 8192), arch, split_k=512).split_k == 4
 
