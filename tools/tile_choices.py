@@ -11,6 +11,8 @@ from subprocess import CalledProcessError
 from typing import NamedTuple
 
 from genai_ops import explain
+from genai_ops.bench.shapes.entries import size
+from genai_ops.bench.shapes.tables import find_header
 from genai_ops.explaining import Explanation
 from genai_ops.runtime.files import BadFileError, read_limited
 from tools import amd_kernels, sources, toolchains
@@ -28,7 +30,7 @@ _OPS = {
     "bf16_batched": "bf16bf16bf16_grouped_dynamic",
 }
 _KERNEL = re.compile(rf"({'|'.join(_OPS)})_\d+x([1-9]\d*)x([1-9]\d*)x(\d+)_")
-_SIZES = ("cu_num", "M", "N", "K")
+_SIZES = ("cu_num", "m", "n", "k")
 
 
 class Problem(NamedTuple):
@@ -64,17 +66,19 @@ class Case(NamedTuple):
 
 def read_winners(path: Path) -> Iterator[tuple[Problem, tuple[int, ...]]]:
     lines = read_limited(path, LARGEST_MIB).decode("utf-8-sig", "replace").splitlines()
-    reader = csv.DictReader(lines, restval="", skipinitialspace=True)
+    first, delimiter = find_header(lines) or (0, ",")
+    reader = csv.DictReader(lines[first:], restval="", delimiter=delimiter, skipinitialspace=True)
     try:
-        if absent := {*_SIZES, "kernelName"} - set(reader.fieldnames or ()):
+        reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or ()]
+        if absent := {*_SIZES, "kernelname"} - set(reader.fieldnames):
             raise ValueError(f"no column is named {min(absent)}, as in AITER's tuned CSV files")
         for row in reader:
-            if found := _KERNEL.match(row["kernelName"]):
-                units, *shape = (int(row[name]) for name in _SIZES)
-                problem = Problem(_OPS[found[1]], units, tuple(shape), int(row.get("B", 1)))
+            if found := _KERNEL.search(row["kernelname"]):
+                units, *shape, batch = (size(row.get(name, "1"), name) for name in (*_SIZES, "b"))
+                problem = Problem(_OPS[found[1]], units, tuple(shape), batch)
                 yield problem, tuple(map(int, found.groups()[1:]))
     except (ValueError, csv.Error) as error:
-        raise BadFileError(f"{path}: line {reader.line_num}: {error}") from None
+        raise BadFileError(f"{path}: line {first + reader.line_num}: {error}") from None
 
 
 def cases_of(paths: Sequence[Path]) -> list[Case]:
