@@ -13,6 +13,7 @@ from gpu.problems import (
     HOPPER_ROWS,
     ROWS,
     check_family,
+    ck_tiles,
     cutlass_tiles,
     forms_of,
     larger_than_the_device,
@@ -71,11 +72,10 @@ else:
     @pytest.mark.parametrize("architecture", UNITS)
     def test_such_a_problem_is_exact_in_the_simulator(simulated_as, architecture):
         backend = simulated_as(architecture)
-        row = next(
-            row
-            for each, row in TILES
-            if each == architecture and "rowwise_grouped" in forms_of(row)
-        )
+        is_hopper = architecture == "sm_90a"
+        rows = cutlass_tiles() if is_hopper else ck_tiles(architecture)
+        family = "rowwise_grouped" if is_hopper else "rowwise"  # CK's rows also run groups.
+        row = next(row for row in rows if row.family == family)
         with use_kernel(row.name):
             check_family("rowwise_grouped", *larger_than_the_device(row, SIMULATED_UNITS))
         assert row.name in units_run(backend)

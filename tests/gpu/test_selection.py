@@ -73,7 +73,7 @@ def test_so_do_an_odd_n_and_a_ragged_k(arch, shape):
 
 
 def test_a_smaller_device_takes_a_larger_tile(arch):
-    tiles = [explain("f8f8bf16_rowwise", (128, 512, 4096), arch, units=n).tile for n in (None, 4)]
+    tiles = [explain("f8f8bf16_rowwise", (512, 512, 4096), arch, units=n).tile for n in (None, 4)]
     assert tiles[0][0] <= 32 < tiles[1][0]
 
 
