@@ -23,10 +23,10 @@ foreach(architecture IN LISTS GENAI_OPS_AMD_ARCHITECTURES)
   string(JSON own_codegen GET "${ARCHITECTURES}" ${architecture} codegen)
   string(REGEX MATCHALL "-[^\"]+" own_codegen "${own_codegen}")
   list(APPEND codegen ${own_codegen})
-  # Inlining before all else saves the largest block-scaled tile a spill.
+  # Inlining before all else saves the largest block-scaled tile a spill, and slows smaller ones.
   set(block_scaled ${instances})
-  list(FILTER block_scaled INCLUDE REGEX "/blockwise_[^/]*$")
-  list(FILTER instances EXCLUDE REGEX "/blockwise_[^/]*$")
+  list(FILTER block_scaled INCLUDE REGEX "/blockwise_128x128x[^/]*$")
+  list(FILTER instances EXCLUDE REGEX "/blockwise_128x128x[^/]*$")
   hip_units(block_units ${architecture} SOURCES ${block_scaled} CODEGEN_FLAGS ${codegen}
     FLAGS ${flags} -mllvm=-amdgpu-early-inline-all=true -mllvm=-amdgpu-function-calls=false)
   hip_units(ck_units ${architecture} SOURCES ${instances} FLAGS ${flags} CODEGEN_FLAGS ${codegen})
