@@ -141,7 +141,7 @@ clean:
 
 # The editable install lists the Python modules, so a new one needs a new install.
 .venv/.installed: .venv/.requirements .venv/.options pyproject.toml $(NATIVE) $(GPU) $(MODULES)
-	@echo "Building genai_ops. The first build takes a minute, about 15 more for each of gfx942 and gfx950, and 8 for sm_90a."
+	@echo "Building genai_ops. The first build takes a minute, about 11 more for each of gfx942 and gfx950, and 8 for sm_90a."
 	$(PIP_BUILD) --verbose --editable . -Cbuild-dir=build/package $(OPTIONS)
 	touch $@
 
