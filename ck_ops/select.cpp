@@ -128,7 +128,7 @@ std::vector<std::string> choices(std::span<const Instance> instances) {
 }
 
 bool prefers_preshuffled(std::span<const Instance> instances, int64_t k) {
-  // Below this, only the v1 pipeline has kernels, and no large tile has that.
+  // Below this, the largest tiles have no kernel.
   constexpr int64_t kShallowest = 512;
   GemmShape p{};
   p.least_k = p.most_k = p.common_k = k;

@@ -16,8 +16,7 @@
 namespace genai_ops::sim {
 namespace {
 
-// So few compute units make a persistent kernel loop, even on a small problem.
-constexpr int kDevices = 3, kComputeUnits = 3;
+constexpr int kDevices = 3;
 
 // Libraries fill these as they load, in no set order.
 auto& kernels_by_name() {
@@ -53,8 +52,6 @@ hipError_t refuse(const std::string& why) {
   reason = "in the simulator, " + why;
   return last_error = hipErrorLaunchFailure;
 }
-
-hipError_t no_clock() { return refuse("there is no clock"); }
 
 void record(const char* unit, hipStream_t stream, int64_t blocks) {
   last_blocks[unit] = blocks;
@@ -173,37 +170,11 @@ hipError_t hipSetDevice(int device) {
   return current_device = device, hipSuccess;
 }
 
-hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int) {
-  *properties = {};
-  std::strcpy(properties->gcnArchName, gpu::kArchitecture);
-  properties->warpSize = gpu::kWave, properties->multiProcessorCount = kComputeUnits;
-  return hipSuccess;
-}
 hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int) {
   // With no count, tiles are selected as for the architecture's usual device.
   if (attribute == hipDeviceAttributeMultiprocessorCount) return *value = 0, hipSuccess;
   if (attribute != hipDeviceAttributeWarpSize) return refuse("that attribute has no model");
   return *value = gpu::kWave, hipSuccess;
-}
-hipError_t hipOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void*, int, size_t) {
-  return *blocks = 1, hipSuccess;
-}
-hipError_t hipExtStreamGetCUMask(hipStream_t, uint32_t words, uint32_t* mask) {
-  std::fill_n(mask, words, 0);
-  return *mask = (1 << kComputeUnits) - 1, hipSuccess;
-}
-
-// CK links these for its own profiler, which we never call.
-hipError_t hipDeviceSynchronize() { return hipSuccess; }
-hipError_t hipEventCreate(hipEvent_t*) { return no_clock(); }
-hipError_t hipEventDestroy(hipEvent_t) { return no_clock(); }
-hipError_t hipEventRecord(hipEvent_t, hipStream_t) { return no_clock(); }
-hipError_t hipEventSynchronize(hipEvent_t) { return no_clock(); }
-hipError_t hipEventElapsedTime(float*, hipEvent_t, hipEvent_t) { return no_clock(); }
-hipError_t hipMalloc(void**, size_t) { return refuse("memory comes from the caller"); }
-hipError_t hipFree(void*) { return refuse("memory comes from the caller"); }
-hipError_t hipMemcpy(void*, const void*, size_t, hipMemcpyKind) {
-  return refuse("a copy that waits for the device would break a captured graph");
 }
 
 }  // extern "C"
