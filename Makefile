@@ -5,7 +5,7 @@ OWN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 NATIVE := $(shell find cmake core cpu_ops python/binding -type f) CMakeLists.txt
-GPU := $(shell find ck_ops cutlass_ops gpu_ops gpu_sim tests/native tools -type f ! -name '*.pyc') \
+GPU := $(shell find ck_ops cutlass_ops gpu_ops gpu_sim tests/native/smoke.cpp tools -type f ! -name '*.pyc') \
 	third_party/pins.toml $(wildcard .toolchains/installed third_party/*/include)
 MODULES := $(shell find python -name '*.py')
 CXX_FILES := $(shell find core cpu_ops ck_ops cutlass_ops gpu_ops gpu_sim python tests \
@@ -20,13 +20,12 @@ CK_DIR ?= $(GENAI_OPS_CK_DIR)
 AMD_ARCHITECTURES ?= $(subst $() ,$(comma),$(basename $(notdir $(wildcard ck_ops/tiles/*.toml))))
 CUTLASS ?= AUTO
 CUTLASS_DIR ?= $(GENAI_OPS_CUTLASS_DIR)
-NVIDIA_ARCHITECTURES ?= sm_80,sm_90a
+NVIDIA_ARCHITECTURES ?= sm_80,sm_89,sm_90a
 # With TILES=ci, as in CI, the tile rows that are marked exhaustive are not built.
 TILES ?= all
-TEST_LIBRARIES ?= ON
 SMOKE_TEST ?= ON
 OPTIONS = $(foreach name,CK CK_DIR AMD_ARCHITECTURES CUTLASS CUTLASS_DIR NVIDIA_ARCHITECTURES \
-	TILES TEST_LIBRARIES SMOKE_TEST,-Ccmake.define.GENAI_OPS_$(name)="$($(name))")
+	TILES SMOKE_TEST,-Ccmake.define.GENAI_OPS_$(name)="$($(name))")
 PIP_BUILD = "$(BIN)/pip" install --no-build-isolation --no-deps \
 	-Ccmake.define.GENAI_OPS_WERROR=$(WERROR)
 
@@ -37,8 +36,8 @@ WORKERS ?= -n auto --maxprocesses 8 --dist worksteal
 # The workers share the cores, so a thread that spins while it waits holds up another.
 test test-slow test-all test-sanitize: export OMP_WAIT_POLICY = passive
 comma := ,
-NEEDED = $(if $(filter ON,$(CK)),--need sim-wave32 $(if $(filter ON,$(CUTLASS)),--need sim-sm90) \
-	$(patsubst %,--need ck-sim-%,$(subst $(comma), ,$(AMD_ARCHITECTURES))))
+NEEDED = $(if $(filter ON,$(CUTLASS)),--need cutlass-sim-sm90) \
+	$(if $(filter ON,$(CK)),$(patsubst %,--need ck-sim-%,$(subst $(comma), ,$(AMD_ARCHITECTURES))))
 EMULATE = GENAI_OPS_SIMDE="$(SITE)/cmeel.prefix/include"
 
 .PHONY: FORCE setup toolchains demo test test-slow test-all test-amd gpu-check kernels \
@@ -141,7 +140,7 @@ clean:
 
 # The editable install lists the Python modules, so a new one needs a new install.
 .venv/.installed: .venv/.requirements .venv/.options pyproject.toml $(NATIVE) $(GPU) $(MODULES)
-	@echo "Building genai_ops. The first build takes a minute, about 11 more for each of gfx942 and gfx950, and 8 for sm_90a."
+	@echo "Building genai_ops. The first build takes a minute, about 11 more for each of gfx942 and gfx950, and 6 for NVIDIA."
 	$(PIP_BUILD) --verbose --editable . -Cbuild-dir=build/package $(OPTIONS)
 	touch $@
 

@@ -6,7 +6,9 @@
 
 #include "ck_ops/reduce.h"
 #include "ck_ops/select.h"
+#include "ck_ops/skinny.h"
 #include "ck_ops/table.h"
+#include "gpu_ops/gemm/select.h"
 
 namespace genai_ops::ck_ops {
 namespace {
@@ -71,8 +73,6 @@ void gemm(const Queue& queue, const GemmProblem& problem) {
   GemmShape shape = gpu::shape_of(problem, parts);
   // Staging copies a misaligned weight, and puts it back in order as it does.
   if (reinterpret_cast<uintptr_t>(parts[0].whole.w.data) % 16) shape.w_layout = kPlain;
-  if (parts[0].grouping.axis == GroupAxis::m)
-    shape.groups = std::min(shape.groups, parts[0].whole.m);
   const Selection selection =
       select(instances(), shape, problem.parallelism.split_k, queue.machine(), queue.choice());
   const float factor = gpu::stage_inputs(queue, problem, parts, selection.form);
@@ -97,6 +97,6 @@ const WeightLayout& layout_for(const WeightUse& use) {
 const char* genai_ops::genai_ops_open(int32_t abi, const char*, Backend* backend,
                                       bool only_explains) {
   using namespace ck_ops;
-  return gpu::open<ck_ops::gemm>(abi, backend, only_explains, choices(instances()),
+  return gpu::open<ck_ops::gemm>(abi, backend, only_explains, gpu::choices({kSkinny}, instances()),
                                  ck_ops::layout_for);
 }

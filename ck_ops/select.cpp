@@ -1,6 +1,5 @@
 #include "ck_ops/select.h"
 
-#include <charconv>
 #include <stdexcept>
 
 #include "ck_ops/skinny.h"
@@ -9,7 +8,6 @@
 namespace genai_ops::ck_ops {
 namespace {
 
-constexpr std::string_view kSplit = "_split";
 // Rows up to this deep fit CK's 32-bit offsets in any tile. Only dense tiles take fewer of them.
 constexpr int64_t kDeepest = gpu::kWidestRow / sizeof(float);
 
@@ -40,17 +38,6 @@ int64_t steps_of(const Instance& row, const GemmShape& p, int64_t slices) {
   const int64_t k = slice_k_of(row, p, slices);
   return k ? steps_over(row.family, row.tile, k) : 0;
 }
-
-struct Choice {
-  explicit Choice(std::string_view text) : name(text.substr(0, text.rfind(kSplit))) {
-    if (name == text) return;
-    std::from_chars(text.begin() + name.size() + kSplit.size(), text.end(), slices);
-    slices = std::clamp<int64_t>(slices, 1, INT16_MAX);
-  }
-
-  std::string_view name;
-  int64_t slices = 1;
-};
 
 // The most weight rows in a block that still leave two blocks for each compute unit.
 Selection skinny(Family family, const GemmShape& p, const gpu::InputForm& form, int64_t slices,
@@ -87,7 +74,7 @@ Selection select(std::span<const Instance> instances, const GemmShape& p, int64_
       {by_row && own, Family::rowwise, kFp8, kFp8},
       {by_row, Family::bf16, kBf16, kBf16},
   };
-  const Choice choice(choice_text);
+  const gpu::Choice choice(choice_text);
   for (const auto& [suits, family, x_dtype, w_dtype] : candidates) {
     if (!suits) continue;
     const gpu::InputForm form{x_dtype, w_dtype,
@@ -114,17 +101,6 @@ Selection select(std::span<const Instance> instances, const GemmShape& p, int64_
     return {*row, form, slice_k_of(*row, p, slices)};
   }
   throw std::logic_error("the tile table has no row for this problem");
-}
-
-std::vector<std::string> choices(std::span<const Instance> instances) {
-  std::vector<std::string> names{kSkinny};
-  for (const Instance& row : instances) {
-    names.push_back(row.name);
-    if (row.tile.m > 64) continue;  // Problems for larger tiles fill the device.
-    for (const char* slices : {"2", "4", "8"})
-      names.push_back(row.name + std::string(kSplit) + slices);
-  }
-  return names;
 }
 
 bool prefers_preshuffled(std::span<const Instance> instances, int64_t k) {

@@ -2,8 +2,7 @@
 #pragma once
 
 #include <span>
-#include <string>
-#include <vector>
+#include <string_view>
 
 #include "ck_ops/instance.h"
 #include "gpu_ops/gemm/parts.h"
@@ -22,9 +21,6 @@ struct Selection {
 // `split_k` is the caller's wish, or 1 for none.
 Selection select(std::span<const Instance> instances, const GemmShape& problem, int64_t split_k,
                  const gpu::Machine& machine, std::string_view choice);
-
-// What `choice` may be: a kernel's name, which leaves K whole, or that and "_split" and a count.
-std::vector<std::string> choices(std::span<const Instance> instances);
 
 // Whether FP8 weights of this depth, with scales by row, had better be preshuffled.
 bool prefers_preshuffled(std::span<const Instance> instances, int64_t k);

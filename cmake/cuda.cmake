@@ -21,11 +21,13 @@ find_library(CUDA_RUNTIME cudart_static NO_CACHE REQUIRED HINTS ${cuda_home} PAT
 find_path(CUDA_INCLUDE cuda.h NO_CACHE REQUIRED HINTS ${cuda_home}/include)
 find_package(Threads REQUIRED)
 set(CUDA_LIBRARIES ${CUDA_RUNTIME} Threads::Threads ${CMAKE_DL_LIBS} rt)
+string(REGEX MATCH "^([0-9]+)\\.([0-9]+)" _ ${nvcc_version})
+math(EXPR CUDA_VERSION_NUMBER "100 * ${CMAKE_MATCH_1} + ${CMAKE_MATCH_2}")
 set(CUDA_ORIGIN "nvcc ${nvcc_version}")
 target_flags(CUDA_MACROS sm_90a CUDA)
 
 # Builds each of SOURCES for each of CODES, such as sm_80 or compute_80, and sets `result` to the
-# objects.
+# objects. Beside each lies the PTX that its machine code was made from, for the simulator.
 function(cuda_objects result folder)
   cmake_parse_arguments(PARSE_ARGV 2 unit "" "" "SOURCES;FLAGS;CODES")
   set(flags ${CUDA_MACROS})
@@ -43,12 +45,15 @@ function(cuda_objects result folder)
     cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
     cmake_path(GET source STEM name)
     set(object ${folder}/${name}.o)
-    add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d VERBATIM
+    set(steps ${folder}/${name}.steps)
+    add_custom_command(OUTPUT ${object} ${folder}/${name}.ptx DEPENDS ${source} DEPFILE ${object}.d VERBATIM
       COMMENT "Compiling ${name} for CUDA"
+      COMMAND ${CMAKE_COMMAND} -E rm -rf ${steps} COMMAND ${CMAKE_COMMAND} -E make_directory ${steps}
       COMMAND ${CMAKE_COMMAND} -E env GLIBC_TUNABLES=glibc.malloc.hugetlb=1 ${NVCC} -std=c++20 -O2
         -DNDEBUG --expt-relaxed-constexpr -ccbin ${CMAKE_CXX_COMPILER} -I${PROJECT_SOURCE_DIR}
         -Xcompiler=-fPIC,-fvisibility=hidden,-ffp-contract=off ${flags} ${unit_FLAGS}
-        -MD -MF ${object}.d -c ${source} -o ${object})
+        -MD -MF ${object}.d -c ${source} -o ${object} --keep --keep-dir ${steps}
+      COMMAND sh -c [[cat "$0"/*.ptx > "$1" && rm -r "$0"]] ${steps} ${folder}/${name}.ptx)
     list(APPEND objects ${object})
   endforeach()
   set(${result} ${objects} PARENT_SCOPE)

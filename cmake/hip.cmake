@@ -54,18 +54,11 @@ if(GENAI_OPS_WERROR)
   list(APPEND hip_flags -Werror)
 endif()
 
-# The simulator builds NVIDIA's kernels for gfx1100, which is only a way to get waves of 32.
-function(target_macros result architecture)
-  string(REPLACE gfx1100 sm_90a row ${architecture})
-  target_flags(flags ${row} ${architecture})
-  set(${result} ${flags} PARENT_SCOPE)
-endfunction()
-
 # Builds each of SOURCES into <folder>/<name>.ll, .hsaco and .o, and sets `result` to the list of
 # <folder>/<name>.
 function(hip_units result architecture)
   cmake_parse_arguments(PARSE_ARGV 2 unit "" "" "SOURCES;FLAGS;CODEGEN_FLAGS")
-  target_macros(macros ${architecture})
+  target_flags(macros ${architecture} ${architecture})
   set(folder ${PROJECT_BINARY_DIR}/units/${architecture})
   file(MAKE_DIRECTORY ${folder})
   # Huge pages make Clang a tenth faster on CK's templates.
@@ -102,7 +95,7 @@ function(hip_objects result name architecture)
   list(TRANSFORM part_UNITS APPEND .o)
   list(TRANSFORM part_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/ REGEX "^[^/]")
   add_library(${name} OBJECT ${part_SOURCES})
-  target_macros(macros ${architecture})
+  target_flags(macros ${architecture} ${architecture})
   target_compile_definitions(${name} PRIVATE ${macros})
   target_link_libraries(${name} PRIVATE genai_ops_options)
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)

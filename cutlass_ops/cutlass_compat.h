@@ -1,24 +1,24 @@
 // CUTLASS's headers, and all that we know about how its versions differ. Whatever a CUTLASS bump
 // may rename or reorder is named here and nowhere else.
+//
+// We take its main loops, their layouts in shared memory and their pipeline. Its header for all
+// main loops also has those of other GPUs, and takes several times as long to compile.
 #pragma once
 
-#include <cuda_runtime.h>
-
-// After a failure CUTLASS reads CUDA's error, which clears it, and returns only "Error Internal".
-// Made to peek instead, it leaves the reason for families/launch.h to report.
-#define cudaGetLastError cudaPeekAtLastError
 // clang-format off: these headers need this order.
 #include "cutlass/cutlass.h"
 #include "cute/tensor.hpp"
-#include "cutlass/gemm/collective/collective_builder.hpp"
-#include "cutlass/epilogue/collective/collective_builder.hpp"
-#include "cutlass/gemm/kernel/gemm_universal.hpp"
-#include "cutlass/gemm/device/gemm_universal_adapter.h"
+#include "cutlass/gemm/collective/collective_mma_decl.hpp"
+#include "cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized.hpp"
+#include "cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized_fp8.hpp"
+#include "cutlass/gemm/collective/sm90_mma_tma_gmma_ss_warpspecialized_fp8_blockwise_scaling.hpp"
+#include "cutlass/gemm/collective/sm90_mma_tma_gmma_rs_warpspecialized_mixed_input.hpp"
+#include "cutlass/gemm/collective/builders/sm90_gmma_builder.inl"
+#include "cutlass/arch/reg_reconfig.h"
 // clang-format on
-#undef cudaGetLastError
 
 #include "cutlass_features.h"  // The build writes it: a macro for each file in probes/.
-#include "cutlass_ops/instance.h"
+#include "cutlass_ops/hopper/instance.h"
 
 #if GENAI_HAS_BLOCK_SCALED_ACCUM_SCHEDULES
 #define GENAI_BLOCKWISE(Schedule) gemm::Schedule##FP8BlockScaledAccum
@@ -29,89 +29,112 @@
 namespace genai_ops::cutlass_ops::compat {
 
 namespace gemm = cutlass::gemm;
-namespace fusion = cutlass::epilogue::fusion;
-using Fp8 = cutlass::float_e4m3_t;
-using Bf16 = cutlass::bfloat16_t;
 
 template <bool kFirst, class First, class Second>
 using Either = std::conditional_t<kFirst, First, Second>;
 
-// How a kernel treats FP8 sums.
-enum class Sums { plain, fast, block_scaled };
+template <Dtype kType>
+using Element = Either<kType == Dtype::i8, int8_t,
+                       Either<kType == Dtype::bf16, cutlass::bfloat16_t, cutlass::float_e4m3_t>>;
 
-template <Sums kSums, bool kGrouped, bool kPingpong>
-using MainloopSchedule = cute::tuple_element_t<
-    4 * int(kSums) + 2 * kGrouped + kPingpong,
-    cute::type_list<gemm::KernelTmaWarpSpecializedCooperative,
-                    gemm::KernelTmaWarpSpecializedPingpong,
-                    gemm::KernelPtrArrayTmaWarpSpecializedCooperative,
-                    gemm::KernelPtrArrayTmaWarpSpecializedPingpong,
-                    gemm::KernelTmaWarpSpecializedCooperativeFP8FastAccum,
-                    gemm::KernelTmaWarpSpecializedPingpongFP8FastAccum,
-                    gemm::KernelPtrArrayTmaWarpSpecializedCooperativeFP8FastAccum,
-                    gemm::KernelPtrArrayTmaWarpSpecializedPingpongFP8FastAccum,
-                    GENAI_BLOCKWISE(KernelTmaWarpSpecializedCooperative),
-                    GENAI_BLOCKWISE(KernelTmaWarpSpecializedPingpong),
-                    GENAI_BLOCKWISE(KernelPtrArrayTmaWarpSpecializedCooperative),
-                    GENAI_BLOCKWISE(KernelPtrArrayTmaWarpSpecializedPingpong)>>;
+template <Family kFamily, Tile kTile, int kOtherBytes>
+struct Builder {
+  static constexpr bool kSwap = kTile.swap, kBlockScaled = kFamily == Family::blockwise;
 
-template <bool kGrouped, bool kPingpong>
-using EpilogueSchedule =
-    Either<kGrouped,
-           Either<kPingpong, cutlass::epilogue::PtrArrayTmaWarpSpecializedPingpong,
-                  cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative>,
-           Either<kPingpong, cutlass::epilogue::TmaWarpSpecialized,
-                  cutlass::epilogue::TmaWarpSpecializedCooperative>>;
+  using A = Element<kSwap ? w_dtype_of(kFamily) : x_dtype_of(kFamily)>;
+  using B = Element<kSwap ? x_dtype_of(kFamily) : w_dtype_of(kFamily)>;
+  using TileShape = cute::Shape<cute::Int<kSwap ? kTile.n : kTile.m>,
+                                cute::Int<kSwap ? kTile.m : kTile.n>, cute::Int<kTile.k>>;
 
-// Scales that lie row after row are loaded without TMA, and so suit any number of rows.
-template <int kRowsOfA, int kRowsOfB>
-using BlockScales =
-    cutlass::detail::Sm90BlockwiseScaleConfig<kRowsOfA, kRowsOfB, kScaleBlock, cute::GMMA::Major::K,
-                                              cute::GMMA::Major::K>;
+  // With scales that lie row after row, the loop expects them from cp.async, and not from TMA.
+  using Blocks =
+      cutlass::detail::Sm90BlockwiseScaleConfig<kSwap ? kGroupwiseSide : 1,
+                                                kSwap ? 1 : kGroupwiseSide, kGroupwiseSide,
+                                                cute::GMMA::Major::K, cute::GMMA::Major::K>;
+  template <class Order, class Scales>
+  using Layout = Either<kBlockScaled, cute::tuple<Order, Scales>, Order>;
 
-// One fp32 for each row of A, or of B. `Element` is a pointer for a table of such vectors.
-template <bool kOfA, class TileShape, class Element>
-using Vector = Either<kOfA,
-                      fusion::Sm90ColBroadcast<0, TileShape, Element, float,
-                                               cute::Stride<cute::_1, cute::_0, cute::_0>, 1>,
-                      fusion::Sm90RowBroadcast<0, TileShape, Element, float,
-                                               cute::Stride<cute::_0, cute::_1, cute::_0>, 1>>;
+  template <class Plain, class Fast, class BlockScaled>
+  using BySums = Either<kBlockScaled, BlockScaled, Either<kTile.fast_accum, Fast, Plain>>;
+  using KernelSchedule = Either<kTile.schedule == Schedule::pingpong,
+                                BySums<gemm::KernelTmaWarpSpecializedPingpong,
+                                       gemm::KernelTmaWarpSpecializedPingpongFP8FastAccum,
+                                       GENAI_BLOCKWISE(KernelTmaWarpSpecializedPingpong)>,
+                                BySums<gemm::KernelTmaWarpSpecializedCooperative,
+                                       gemm::KernelTmaWarpSpecializedCooperativeFP8FastAccum,
+                                       GENAI_BLOCKWISE(KernelTmaWarpSpecializedCooperative)>>;
 
-// Applies Function to its inputs, as fp32. Its arguments are theirs, and then Function's.
-template <template <class> class Function, class Result, class... Inputs>
-using Node = fusion::Sm90EVT<
-    fusion::Sm90Compute<Function, Result, float, cutlass::FloatRoundStyle::round_to_nearest>,
-    Inputs...>;
-using Sum = fusion::Sm90AccFetch;
+  // The mixed-input loop's storage ends in empty arrays, which its builder does not count.
+  static constexpr int kPadding = kFamily == Family::weight_only ? 1024 : 0;
 
-// Passes its input on, and also stores it as fp32, straight from the registers, if given a place.
-template <class Layout, class Input>
-using StoringF32 =
-    fusion::Sm90EVT<fusion::Sm90AuxStore<0, void, float, cutlass::FloatRoundStyle::round_to_nearest,
-                                         Layout, void, void, 1, true>,
-                    Input>;
-
-// `C` has the choices that families/kernel.h makes.
-template <class C>
-struct Collectives {
-  static constexpr int kResultsIn16Bytes = 8;
-  using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, typename C::TileShape,
-      typename C::Cluster, cutlass::epilogue::collective::EpilogueTileAuto, typename C::Sum, float,
-      void, typename C::LayoutY, kResultsIn16Bytes, Bf16, typename C::LayoutY, kResultsIn16Bytes,
-      EpilogueSchedule<C::kGrouped, C::kPingpong>, typename C::Tree>::CollectiveOp;
+  // Only its loads depend on the cluster, and we make our own.
   using Mainloop = typename gemm::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, typename C::A, typename C::LayoutA,
-      16 / sizeof(typename C::A), typename C::B, typename C::LayoutB, 16 / sizeof(typename C::B),
-      typename C::Sum, typename C::TileShape, typename C::Cluster,
-      gemm::collective::StageCountAutoCarveout<int(sizeof(typename Epilogue::SharedStorage))>,
-      MainloopSchedule<C::kSums, C::kGrouped, C::kPingpong>>::CollectiveOp;
-  using Shape = Either<C::kGrouped, gemm::GroupProblemShape<cute::Shape<int, int, int>>,
-                       cute::Shape<int, int, int, int>>;
-  using Kernel = gemm::kernel::GemmUniversal<Shape, Mainloop, Epilogue>;
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, A,
+      Layout<cutlass::layout::RowMajor, typename Blocks::LayoutSFA>, 16 / sizeof(A), B,
+      Layout<cutlass::layout::ColumnMajor, typename Blocks::LayoutSFB>, 16 / sizeof(B),
+      Either<kFamily == Family::int8, int32_t, float>, TileShape,
+      cute::Shape<cute::_1, cute::_1, cute::_1>,
+      gemm::collective::StageCountAutoCarveout<kOtherBytes + kPadding>,
+      KernelSchedule>::CollectiveOp;
 };
 
-template <class Kernel>
-using Launcher = gemm::device::GemmUniversalAdapter<Kernel>;
+// One of the main loops, by what the kernel needs of it. Its stages take all of the shared memory
+// but `kOtherBytes`.
+template <Family kFamily, Tile kTile, int kOtherBytes>
+struct Loop {
+  using Mainloop = typename Builder<kFamily, kTile, kOtherBytes>::Mainloop;
+  using Pipeline = typename Mainloop::MainloopPipeline;
+  using State = typename Mainloop::PipelineState;
+  using Tiles = typename Mainloop::TensorStorage;
+  using Sum = typename Mainloop::ElementAccumulator;
+  using Turns = cutlass::OrderedSequenceBarrier<1, 2>;
+
+  // A stage has a box of all its rows for each 128 bytes of K. Then comes the next stage.
+  template <bool kOfX>
+  CUTLASS_DEVICE static uint32_t operand_address(Tiles& tiles) {
+    const void *const a = &tiles.smem_A, *const b = &tiles.smem_B;
+    return cute::cast_smem_ptr_to_uint(kOfX == kTile.swap ? b : a);
+  }
+
+  // A stage has one for each row of X, or for each 128 of W.
+  template <bool kOfX>
+  CUTLASS_DEVICE static uint32_t scales_address(Tiles& tiles) {
+    return cute::cast_smem_ptr_to_uint(kOfX == kTile.swap ? tiles.smem_SFB.data()
+                                                          : tiles.smem_SFA.data());
+  }
+
+  // Every thread must call it. The block, or its cluster, must then meet before any goes on.
+  CUTLASS_DEVICE static Pipeline pipeline(typename Pipeline::SharedStorage& barriers,
+                                          bool is_consumer, bool is_leader, uint32_t bytes) {
+    typename Pipeline::Params params;
+    params.role =
+        is_consumer ? Pipeline::ThreadCategory::Consumer : Pipeline::ThreadCategory::Producer;
+    params.is_leader = is_leader, params.transaction_bytes = bytes;
+    params.num_consumers = 32 * kTile.warps();
+    params.num_producers = Mainloop::NumProducerThreadEvents;
+    return {barriers, params, cute::Shape<cute::Int<kTile.cluster()>, cute::_1, cute::_1>{}};
+  }
+
+  // Adjacent sums are in WGMMA's layout, for one band of A's rows after another.
+  CUTLASS_DEVICE static auto new_sums() {
+    auto sums = cute::partition_fragment_C(typename Mainloop::TiledMma{},
+                                           cute::take<0, 2>(typename Mainloop::TileShape{}));
+    static_assert(cute::size<2>(sums) == 1, "one instruction must take all of B's rows");
+    // The loops that move their sums to fp32 add to these. The others start afresh.
+    if (x_dtype_of(kFamily) == Dtype::e4m3fn && !kTile.fast_accum) cute::clear(sums);
+    return sums;
+  }
+
+  // Calls `issued` once the tensor cores have been given the last step.
+  template <class Sums, class Issued>
+  CUTLASS_DEVICE static void multiply(Pipeline pipeline, State state, Sums& sums, int steps,
+                                      int thread, Tiles& tiles, const Issued& issued) {
+    Mainloop mainloop;
+    mainloop.mma(pipeline, state, sums, steps, thread, tiles, typename Mainloop::Params{});
+    issued();
+    mainloop.mma_tail(pipeline, state, steps);
+    cute::warpgroup_fence_operand(sums);
+  }
+};
 
 }  // namespace genai_ops::cutlass_ops::compat

@@ -1,19 +1,17 @@
+// What the back end asks of CUDA's runtime and driver.
 #pragma once
 
-#include <cstdint>
+#include "cutlass_ops/hopper/instance.h"
 
 namespace genai_ops::cutlass_ops {
 
-struct Device {
-  int32_t major, minor, multiprocessors;
+// As in sm_90.
+int32_t capability_of(int32_t device);
 
-  // Code for sm_90a runs on nothing else, not even on later GPUs.
-  bool is_hopper() const { return major == 9 && minor == 0; }
-};
+// Whether the portable kernels were compiled for this very capability.
+bool was_built_for(int32_t capability);
 
-Device device_numbered(int32_t number);
-
-// Throws, with CUDA's last error if there is one, and otherwise with CUTLASS's status.
-[[noreturn]] void fail_launch(const char* kernel, const char* status);
+// The matrix and its stride are aligned to 16 bytes. Loads past its edges give zeros.
+TensorMap tensor_map(const Matrix& matrix, int64_t rows, int64_t bytes, Box box);
 
 }  // namespace genai_ops::cutlass_ops

@@ -1,23 +1,41 @@
-// From a problem to an instance. This is a pure function.
+// From a problem to a kernel, and to its slices of K. This is a pure function.
 #pragma once
 
-#include "cutlass_ops/device.h"
-#include "cutlass_ops/instance.h"
-#include "gpu_ops/gemm/parts.h"
+#include <string_view>
+
+#include "cutlass_ops/hopper/instance.h"
+#include "cutlass_ops/portable/gemm.h"
 
 namespace genai_ops::cutlass_ops {
 
-// The name under which a caller may choose gpu_ops/gemm/portable.h.
+// The name under which a caller may choose the kernels of portable/.
 inline constexpr const char* kPortable = "portable";
 
-struct Selection {
-  const Instance* instance;  // Null for the portable kernel.
-  gpu::InputForm form;       // The instance's.
-  const char* why_slow;      // Why no instance could take a problem that deserves one, or null.
+// Code for sm_90a runs on nothing else, not even on later GPUs.
+inline constexpr int32_t kHopper = 90, kAda = 89;
+
+// The rows of gpu_ops/architectures.toml. The build generates these.
+extern const gpu::Machine sm_80, sm_89, sm_90a;
+
+// The usual device of a compute capability, or the nearest to it.
+const gpu::Machine& usual_machine(int32_t capability);
+
+struct Device {
+  int32_t capability;
+  int32_t units;  // The multiprocessors that the call may use.
 };
 
-// On Hopper the types and the scales decide the family, and gpu_ops/gemm/select.h the row.
-Selection select(std::span<const Instance> instances, const Device& device,
-                 const gpu::GemmShape& problem, const char* choice);
+struct Selection {
+  const Instance* instance;  // One of these two is null.
+  const PortableRow* portable;
+  gpu::InputForm form;
+  int64_t slices;
+  const char* why_slow;  // Why Hopper has no instance for a problem that deserves one, or null.
+};
+
+// The types and the scales decide the family, and gpu_ops/gemm/select.h the row and the slices.
+// `split_k` is the caller's wish, or 1 for none.
+Selection select(std::span<const Instance> instances, Device device, const gpu::GemmShape& problem,
+                 int64_t split_k, std::string_view choice);
 
 }  // namespace genai_ops::cutlass_ops

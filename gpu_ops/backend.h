@@ -20,7 +20,7 @@ inline const WeightLayout& layout_for(const WeightUse& use) {
   return use.element == Dtype::e4m3fn && kOwnFp8 == Dtype::e4m3fnuz ? kHalvedRows : kPaddedRows;
 }
 
-// `gemm_kernels` are the GEMM's choices. With none, every GEMM is the portable kernel's.
+// `gemm_kernels` are the GEMM's choices.
 template <auto kGemm>
 const char* open(int32_t abi, Backend* backend, bool only_explains,
                  const std::vector<std::string>& gemm_kernels,
@@ -40,8 +40,7 @@ const char* open(int32_t abi, Backend* backend, bool only_explains,
                 .target_name = kArchitecture,
                 .variant = kArchitecture,
                 .variants = kArchitecture,
-                .kernels = {gemm_kernels.empty() ? "portable" : gemm_set.c_str(), kArchitecture,
-                            kArchitecture, kArchitecture},
+                .kernels = {gemm_set.c_str(), kArchitecture, kArchitecture, kArchitecture},
                 .threaded = true,
                 .fp8 = kOwnFp8,
                 .choices = choices.c_str(),

@@ -2,9 +2,6 @@
 function(gpu_ops_sources kernels host architecture)
   run_tool(generated generate shapes ${architecture} ${PROJECT_BINARY_DIR}/generated/${architecture})
   list(POP_BACK generated table)
-  if(architecture MATCHES "^sm_")
-    list(APPEND generated gpu_ops/gemm/portable.cu)
-  endif()
   set(${kernels} ${generated} gpu_ops/queue.cu gpu_ops/clamp_flag.cu gpu_ops/gemm/copies.cu
     gpu_ops/tbe/tbe.cu gpu_ops/bucketize/bucketize.cu PARENT_SCOPE)
   set(${host} ${table} gpu_ops/quantize/ops.cpp gpu_ops/gemm/parts.cpp

@@ -1,4 +1,4 @@
-# Builds the simulator's libraries. Sets SIMULATOR_FOUND if it can.
+# Builds the AMD simulator's libraries. Sets SIMULATOR_FOUND if it can.
 set(Boost_USE_STATIC_LIBS ON)
 find_package(Boost CONFIG QUIET COMPONENTS context)
 set(SIMULATOR_FOUND ${Boost_FOUND})
@@ -12,21 +12,18 @@ function(add_simulator name architecture)
   cmake_parse_arguments(PARSE_ARGV 2 sim "" "" "UNITS;OBJECTS")
   set(folder ${PROJECT_SOURCE_DIR}/gpu_sim)
   add_library(${name} SHARED ${sim_OBJECTS}
-    ${folder}/intrinsics.cpp ${folder}/machine.cpp ${folder}/mfma.cpp ${folder}/runtime.cpp)
+    ${folder}/intrinsics.cpp ${folder}/launches.cpp ${folder}/machine.cpp ${folder}/mfma.cpp
+    ${folder}/runtime.cpp)
   foreach(stem IN LISTS sim_UNITS)
     cmake_path(GET stem FILENAME unit)
     target_sources(${name} PRIVATE ${stem}.sim.o)
-    get_source_file_property(has_its_command ${stem}.sim.o GENERATED)
-    if(has_its_command)
-      continue()
-    endif()
     # The IR is optimised already, and must not be again: lanes share LDS behind the host's back.
     add_custom_command(OUTPUT ${stem}.sim.o DEPENDS ${stem}.ll ${retarget_scripts} VERBATIM
       COMMENT "Retargeting ${unit} for ${architecture}" WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
       COMMAND ${Python_EXECUTABLE} -B -m gpu_sim.retarget ${stem}.ll ${stem}.sim.ll
       COMMAND ${HIP_CLANG} -O0 -fPIC -Wno-override-module -c ${stem}.sim.ll -o ${stem}.sim.o)
   endforeach()
-  target_macros(macros ${architecture})
+  target_flags(macros ${architecture} ${architecture})
   target_compile_definitions(${name} PRIVATE ${macros} __HIP_PLATFORM_AMD__)
   target_compile_options(${name} PRIVATE -fopenmp-simd)
   target_include_directories(${name} SYSTEM PRIVATE ${HIP_INCLUDE})

@@ -5,12 +5,11 @@
 #include <array>
 #include <cstring>
 #include <map>
-#include <mutex>
-#include <set>
 #include <utility>
 #include <vector>
 
 #include "gpu_ops/target.h"
+#include "gpu_sim/launches.h"
 #include "gpu_sim/machine.h"
 
 namespace genai_ops::sim {
@@ -34,12 +33,6 @@ auto& variables() {
   return copies;
 }
 
-std::mutex one_launch;
-std::set<std::string> launches;
-std::map<std::string, int64_t> last_blocks;
-
-thread_local bool skips_kernels;
-thread_local int current_device;
 thread_local hipError_t last_error;
 thread_local std::string reason;
 thread_local struct {
@@ -53,12 +46,6 @@ hipError_t refuse(const std::string& why) {
   return last_error = hipErrorLaunchFailure;
 }
 
-void record(const char* unit, hipStream_t stream, int64_t blocks) {
-  last_blocks[unit] = blocks;
-  launches.insert(std::string(unit) + ' ' + std::to_string(current_device) + ' ' +
-                  std::to_string(reinterpret_cast<uintptr_t>(stream)));
-}
-
 }  // namespace
 }  // namespace genai_ops::sim
 
@@ -68,35 +55,6 @@ using namespace genai_ops::sim;
 extern "C" {
 
 void sim_add_kernel(const Kernel* kernel) { kernels_by_name()[kernel->name] = kernel; }
-
-// For a launch that is carried out elsewhere. Returns whether it should be.
-bool sim_record_launch(const char* unit, void* stream, int64_t blocks) {
-  const std::lock_guard lock(one_launch);
-  record(unit, static_cast<hipStream_t>(stream), blocks);
-  return !skips_kernels;
-}
-
-// What has run since the last call: a line of "unit device stream" for each that differs.
-__attribute__((visibility("default"))) const char* genai_ops_sim_take_launches() {
-  thread_local std::string lines;
-  const std::lock_guard lock(one_launch);
-  lines.clear();
-  for (const std::string& line : std::exchange(launches, {})) lines += line + "\n";
-  return lines.c_str();
-}
-
-// How many blocks a unit's last launch had.
-__attribute__((visibility("default"))) int64_t genai_ops_sim_last_blocks(const char* unit) {
-  const std::lock_guard lock(one_launch);
-  return last_blocks[unit];
-}
-
-// Lets a test see what a problem too large to simulate would launch.
-__attribute__((visibility("default"))) void genai_ops_sim_skip_kernels(bool skips) {
-  skips_kernels = skips;
-}
-
-__attribute__((visibility("default"))) int genai_ops_sim_current_device() { return current_device; }
 
 // What the compiler's host code calls.
 void** __hipRegisterFatBinary(const void*) {
@@ -127,8 +85,7 @@ hipError_t hipLaunchKernel(const void* stub, dim3 grid, dim3 block, void** argum
   const Kernel* const kernel = name ? kernels_by_name()[name] : nullptr;
   if (!kernel) return refuse("the kernel is unknown");
   if (lds) return refuse("dynamic LDS has no model");
-  record(kernel->unit, stream, int64_t{grid.x} * grid.y * grid.z);
-  if (skips_kernels) return hipSuccess;
+  if (!record(kernel->unit, stream, int64_t{grid.x} * grid.y * grid.z)) return hipSuccess;
   const std::string problem =
       run(*kernel, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, arguments);
   return problem.empty() ? hipSuccess : refuse(problem + ", in " + kernel->unit);

@@ -23,9 +23,13 @@ def _ck_tile(row: CkTile) -> str:
     return f"Tile{{{numbers}, Pipeline::{row.pipeline.replace('-', '_')}, {int(row.any_k)}}}"
 
 
-def _instances(library: str, rows: Sequence[Tile], tile_of: Callable[[Tile], str]) -> str:
-    parameters = "const Work&, void*" if library == "ck_ops" else "const Work&"
-    lines = [f"void {row.name}({parameters});" for row in rows]
+def _instances(
+    library: str, rows: Sequence[Tile], tile_of: Callable[[Tile], str], more: Sequence[str] = ()
+) -> str:
+    header, parameters = "cutlass_ops/select.h", "Work"
+    if library == "ck_ops":
+        header, parameters = "ck_ops/instance.h", "const Work&, void*"
+    lines = [*more, *(f"void {row.name}({parameters});" for row in rows)]
     lines.append("std::span<const Instance> instances() {")
     if rows:
         lines.append("static constexpr Instance kAll[] = {")
@@ -33,7 +37,12 @@ def _instances(library: str, rows: Sequence[Tile], tile_of: Callable[[Tile], str
             f'{{"{row.name}", Family::{row.family}, {tile_of(row)}, {row.name}}},' for row in rows
         ]
     lines.append("};\nreturn kAll;\n}" if rows else "return {};\n}")
-    return _unit(f"{library}/instance.h", library, "\n".join(lines))
+    return _unit(header, library, "\n".join(lines))
+
+
+def _machine(row: Architecture) -> str:
+    numbers = row.units, row.shared_kib << 10, row.products, *(COSTS | row.cost).values()
+    return f"{{{', '.join(map(str, numbers))}}}"
 
 
 def _ck_unit(row: CkTile) -> str:
@@ -60,24 +69,16 @@ def _cutlass_tile(row: CutlassTile) -> str:
     return f"Tile{{{numbers}, Schedule::{row.schedule}, {int(row.swap)}, {int(row.fast_accum)}}}"
 
 
-def _cutlass_launcher(row: CutlassTile) -> str:
-    choices = f"Choices<Family::{row.family}, {_cutlass_tile(row)}>"
-    return f'void {row.name}(const Work& work) {{ launch<{choices}>("{row.name}", work); }}'
+def _cutlass_unit(row: CutlassTile) -> str:
+    kernel = f"GENAI_HOPPER_KERNEL({row.name}, Family::{row.family}, {_cutlass_tile(row)})"
+    return _unit("cutlass_ops/hopper/kernel.h", "cutlass_ops", kernel)
 
 
 def cutlass_sources(rows: list[CutlassTile]) -> dict[str, str]:
-    header = "cutlass_ops/families/launch.h"
-    sources = {f"{r.name}.cu": _unit(header, "cutlass_ops", _cutlass_launcher(r)) for r in rows}
-    return sources | {"instances.cpp": _instances("cutlass_ops", rows, _cutlass_tile)}
-
-
-def walked_sources(rows: list[CutlassTile]) -> dict[str, str]:
-    """Every instance with the tests' stand-in for its launch. No kernel is compiled."""
-    launchers = "\n".join(map(_cutlass_launcher, rows))
-    return {
-        "walked.cu": _unit("tests/native/walk.h", "cutlass_ops", launchers),
-        "instances.cpp": _instances("cutlass_ops", rows, _cutlass_tile),
-    }
+    gpus = architectures("cutlass").items()
+    machines = [f"const gpu::Machine {name}{_machine(row)};" for name, row in gpus]
+    table = _instances("cutlass_ops", rows, _cutlass_tile, machines)
+    return {f"{row.name}.cu": _cutlass_unit(row) for row in rows} | {"instances.cpp": table}
 
 
 def shape_sources(rows: list[LaunchShape], usual: Architecture) -> dict[str, str]:
@@ -98,9 +99,7 @@ def shape_sources(rows: list[LaunchShape], usual: Architecture) -> dict[str, str
         for row in rows
     ]
     lines.append("};\nreturn kAll;\n}")
-    sizes = usual.units, usual.shared_kib << 10, usual.products
-    numbers = ", ".join(map(str, (*sizes, *(COSTS | usual.cost).values())))
-    lines.append(f"Machine usual_machine() {{ return {{{numbers}}}; }}")
+    lines.append(f"Machine usual_machine() {{ return {_machine(usual)}; }}")
     table = _unit("gpu_ops/quantize/candidates.h", "gpu", "\n".join(lines))
     return sources | {"candidates.cpp": table}
 
@@ -119,7 +118,6 @@ SOURCES: dict[str, Callable[[str, str], dict[str, str]]] = {
     "cutlass": lambda name, tiles: cutlass_sources(
         tables.cutlass_tiles(tiles=tiles) if name == "sm_90a" else []
     ),
-    "walked": lambda _, tiles: walked_sources(tables.cutlass_tiles(tiles=tiles)),
     "shapes": lambda name, _: shape_sources(tables.launch_shapes(name), architectures()[name]),
 }
 

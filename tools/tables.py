@@ -57,16 +57,7 @@ CK_FAMILIES = {
 # No pin may exclude these families' rows that take any problem.
 CK_LAST_RESORTS = tuple(name for name, family in CK_FAMILIES.items() if not family.fallback)
 CK_PIPELINES = ("interwave-v1", "intrawave-v1", "interwave-v2", "intrawave-v2", "intrawave-v3")
-CUTLASS_FAMILIES = (
-    "rowwise",
-    "rowwise_grouped",
-    "blockwise",
-    "blockwise_grouped",
-    "weight_only",
-    "bf16",
-    "bf16_grouped",
-    "int8",
-)
+CUTLASS_FAMILIES = ("rowwise", "blockwise", "weight_only", "bf16", "int8")
 
 
 @dataclass(frozen=True)
@@ -132,19 +123,19 @@ class CutlassTile:
         require_choice("schedule", self.schedule, ("pingpong", "cooperative"))
         must_swap = self.family == "weight_only"
         require_choice("swap", self.swap, (True,) if must_swap else (True, False))
-        can_be_fast = self.family.startswith("rowwise")
+        can_be_fast = self.family == "rowwise"
         require_choice("fast_accum", self.fast_accum, (True, False) if can_be_fast else (False,))
         require_choice("exhaustive", self.exhaustive, (True, False))
-        require(self.cluster[0] * self.cluster[1] in (1, 2, 4), "a cluster has 1, 2 or 4 blocks")
+        require(self.cluster[0] * self.cluster[1] <= 2, "a cluster has 1 or 2 blocks")
         m, n, k = self.tile
         (a_name, a), (b_name, b) = (("N", n), ("M", m)) if self.swap else (("M", m), ("N", n))
         rows = 128 if self.schedule == "cooperative" else 64
         require(a % rows == 0, f"{a_name} is {a}, but must be a multiple of {rows}")
-        require(b % 8 == 0, f"{b_name} is {b}, but must be a multiple of 8")
+        require(b % 16 == 0, f"{b_name} is {b}, but must be a multiple of 16")
         require(max(m, n) <= 256, f"a side of {max(m, n)} is over 256")
-        if self.family.startswith("blockwise"):
+        if self.family == "blockwise":
             require(n % 128 == 0, f"N is {n}, but must be whole blocks of 128")
-        if self.family.startswith(("blockwise", "rowwise")) and not self.fast_accum:
+        if self.family in ("blockwise", "rowwise") and not self.fast_accum:
             require(k == 128, f"K is {k}, but FP8 sums leave the tensor cores every 128")
 
     @property
@@ -155,7 +146,7 @@ class CutlassTile:
 
     @property
     def takes_any_problem(self) -> bool:
-        return not self.fast_accum
+        return not self.fast_accum and self.cluster == [1, 1]
 
 
 Tile = TypeVar("Tile", CkTile, CutlassTile)
@@ -205,7 +196,8 @@ def left_out(library: str, tiles: str = "all", root: Path = ROOT) -> dict[str, s
     """What the pin excludes, and with `tiles="ci"` the exhaustive rows too."""
     pin = pins(root)["composable_kernel" if library == "ck" else library]
     excluded = dict(pin.get("excluded", {}))
-    for name in architectures(library, root) if tiles == "ci" else ():
+    tiled = list(architectures(library, root)) if library == "ck" else ["sm_90a"]
+    for name in tiled if tiles == "ci" else ():
         rows = all_ck_tiles(name, root) if library == "ck" else all_cutlass_tiles(root)
         excluded |= {f"{name}/{row.name}": LEFT_TO_TEST_ALL for row in rows if row.exhaustive}
     return excluded
@@ -249,7 +241,7 @@ def all_ck_tiles(architecture: str, root: Path = ROOT) -> list[CkTile]:
 
 def all_cutlass_tiles(root: Path = ROOT) -> list[CutlassTile]:
     path = root / "cutlass_ops/tiles/sm_90a.toml"
-    return _read_tiles(path, CutlassTile, CUTLASS_FAMILIES, "neither fast_accum nor exhaustive")
+    return _read_tiles(path, CutlassTile, CUTLASS_FAMILIES, "no cluster, fast_accum or exhaustive")
 
 
 def launch_shapes(architecture: str, root: Path = ROOT) -> list[LaunchShape]:

@@ -107,17 +107,6 @@ GENAI_KERNEL(kThreads, 1) void vectors_kernel(GroupedGemm from, GroupedGemm to, 
   });
 }
 
-GENAI_KERNEL(kThreads, 1) void results_kernel(GroupedGemm from, GroupedGemm to) {
-  for_groups(from, to, [&](const GemmGroup& staged, const GemmGroup& given) {
-    for_share(given.m, given.n, [&](int64_t row, int64_t column) {
-      const uint8_t* const in = staged.y.row(row);
-      write_bits(
-          given.y.row(row), to.y_dtype, column,
-          to.y_dtype == Dtype::f32 ? read<uint32_t>(in, column) : read<uint16_t>(in, column));
-    });
-  });
-}
-
 GENAI_KERNEL(kThreads, 1) void pack_kernel(PackProblem p, int64_t rows, int64_t stride) {
   for_share(rows, stride / kChunk, [&](int64_t row, int64_t index) {
     const int64_t byte = index * kChunk, left = row < p.n ? bytes_of(p.dtype, p.k) - byte : 0;
@@ -181,11 +170,6 @@ void copy_vectors(const Queue& queue, const GroupedGemm& from, const GroupedGemm
   const int64_t values = std::max(from.whole.m * to.blocks.along(from.whole.k), from.whole.n);
   launch(queue, "copy scales and bias", vectors_kernel, grid_for(values, from.grouping.count),
          kThreads, from, to, which);
-}
-
-void copy_results(const Queue& queue, const GroupedGemm& from, const GroupedGemm& to) {
-  launch(queue, "copy results", results_kernel,
-         grid_for(from.whole.m * from.whole.n, from.grouping.count), kThreads, from, to);
 }
 
 void pack(const Queue& queue, const PackProblem& p) {

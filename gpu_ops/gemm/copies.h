@@ -30,8 +30,6 @@ struct Vectors {
 void copy_vectors(const Queue& queue, const GroupedGemm& from, const GroupedGemm& to,
                   Vectors which);
 
-void copy_results(const Queue& queue, const GroupedGemm& from, const GroupedGemm& to);
-
 void pack(const Queue& queue, const PackProblem& problem);
 
 // Writes the results that take no multiplying: the bias or zeros where K is 0, and

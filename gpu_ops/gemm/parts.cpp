@@ -24,7 +24,7 @@ GemmShape shape_of(const GemmProblem& problem, std::span<const GroupedGemm> part
   p.grouped = problem.grouping || parts.size() > 1,
   p.groups_along_n = first.grouping.axis == GroupAxis::n;
   p.groups = int64_t(parts.size()) * first.grouping.count;
-  p.least_k = INT64_MAX, p.widest_store = 8;
+  p.least_k = INT64_MAX;
   for (const GroupedGemm& gemm : parts) {
     const Grouping& grouping = gemm.grouping;
     const GemmGroup& whole = gemm.whole;
@@ -34,9 +34,10 @@ GemmShape shape_of(const GemmProblem& problem, std::span<const GroupedGemm> part
     p.least_k = std::min(p.least_k, k), p.most_k = std::max(p.most_k, whole.k);
     p.common_k = std::gcd(p.common_k, k);
     p.longest_side = std::max({p.longest_side, whole.m, whole.n, whole.k});
-    p.widest_store = std::min(p.widest_store, widest_store(gemm));
   }
   p.m = ceil_div(p.m, p.groups), p.n = ceil_div(p.n, p.groups);
+  // No more groups than rows have any.
+  if (first.grouping.axis == GroupAxis::m) p.groups = std::min(p.groups, first.whole.m);
   return p;
 }
 
@@ -45,27 +46,6 @@ float stage_inputs(const Queue& queue, const GemmProblem& problem, std::span<Gro
   const float factor = factor_for(problem, parts[0], form);
   for (GroupedGemm& part : parts) part = with_staged_inputs(queue, problem, part, form);
   return factor;
-}
-
-EpilogueArgs epilogue_of(const GroupedGemm& staged, float factor) {
-  const GemmGroup& whole = staged.whole;
-  const Output output = staged.y_dtype == Dtype::f32   ? Output::f32
-                        : staged.y_dtype == Dtype::f16 ? Output::f16
-                                                       : Output::bf16;
-  return {factor, !!whole.x_scale.data, !!whole.w_scale.data, !!whole.bias, output};
-}
-
-void with_aligned_results(const Queue& queue, std::span<const GroupedGemm> parts, int64_t alignment,
-                          const std::function<void(std::span<const GroupedGemm>)>& launch) {
-  std::vector<GroupedGemm> aligned;
-  for (const GroupedGemm& part : parts) {
-    aligned.push_back(can_write_in_place(part, alignment) ? part
-                                                          : with_staged_results(queue, part));
-  }
-  launch(aligned);
-  for (size_t i = 0; i < parts.size(); ++i) {
-    if (!can_write_in_place(parts[i], alignment)) copy_results(queue, aligned[i], parts[i]);
-  }
 }
 
 }  // namespace genai_ops::gpu

@@ -1,16 +1,10 @@
 #include "gpu_ops/gemm/staging.h"
 
-#include <numeric>
-
 namespace genai_ops::gpu {
 namespace {
 
 int64_t address_bits(const uint8_t* data, int64_t row_bytes, int64_t step) {
   return reinterpret_cast<intptr_t>(data) | row_bytes | step;
-}
-
-int64_t result_address_bits(const GroupedGemm& gemm) {
-  return address_bits(gemm.whole.y.data, gemm.whole.y.row_bytes, gemm.grouping.y_step);
 }
 
 // Room for every group's rows. Sets the step from one group to the next.
@@ -156,28 +150,6 @@ GroupedGemm with_staged_inputs(const Queue& queue, const GemmProblem& problem,
     whole.x_scale.depth_bytes = whole.w_scale.depth_bytes = kScaleBytes;
   }
   return staged;
-}
-
-bool can_write_in_place(const GroupedGemm& gemm, int64_t alignment) {
-  const int64_t row_bytes = round_up(bytes_of(gemm.y_dtype, gemm.whole.n), 16);
-  return result_address_bits(gemm) % std::max(alignment, size_of(gemm.y_dtype)) == 0 &&
-         gemm.whole.y.row_bytes <= std::max(kWidestRow, row_bytes);
-}
-
-int64_t widest_store(const GroupedGemm& gemm) {
-  if (gemm.grouping.axis == GroupAxis::n) return 1;
-  const int64_t place = can_write_in_place(gemm, 1) ? result_address_bits(gemm) : 0;
-  return std::gcd(place / size_of(gemm.y_dtype) | gemm.whole.n, 8);
-}
-
-GroupedGemm with_staged_results(const Queue& queue, GroupedGemm gemm) {
-  Grouping& grouping = gemm.grouping;
-  const int64_t row_bytes = round_up(gemm.whole.n, 8) * size_of(gemm.y_dtype);
-  const bool is_shared = grouping.axis == GroupAxis::m || grouping.axis == GroupAxis::n;
-  gemm.whole.y = {
-      allocate_rows(queue, grouping, is_shared, gemm.whole.m * row_bytes, grouping.y_step),
-      row_bytes};
-  return gemm;
 }
 
 }  // namespace genai_ops::gpu

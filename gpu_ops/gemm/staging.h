@@ -30,11 +30,4 @@ float factor_for(const GemmProblem& problem, const GroupedGemm& gemm, const Inpu
 GroupedGemm with_staged_inputs(const Queue& queue, const GemmProblem& problem,
                                const GroupedGemm& gemm, const InputForm& form);
 
-// The most results that one store can take, up to 8, where they need only their own alignment.
-int64_t widest_store(const GroupedGemm& gemm);
-
-// The same GEMM, writing to a new workspace whose rows are aligned to 16 bytes.
-GroupedGemm with_staged_results(const Queue& queue, GroupedGemm gemm);
-bool can_write_in_place(const GroupedGemm& gemm, int64_t alignment);
-
 }  // namespace genai_ops::gpu

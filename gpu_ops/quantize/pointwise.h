@@ -1,6 +1,7 @@
 // One kernel for every op that visits each element once, and the plainest such ops.
 #pragma once
 
+#include "gpu_ops/dependents.h"
 #include "gpu_ops/quantize/silu.h"
 #include "gpu_ops/quantize/walk.h"
 #include "gpu_ops/wave.h"
@@ -16,6 +17,7 @@ struct PointwiseOp {
 template <class Shape, class Op>
 GENAI_KERNEL(Shape::kThreads, Shape::kWavesPerEu)
 void pointwise(Op op, Walk<Shape::kVector> walk, int64_t rows, int64_t batches) {
+  let_the_next_kernel_start();
   op.begin();
   for (int64_t batch = blockIdx.x; batch < batches; batch += gridDim.x) {
     const Place first = walk.at(batch * Shape::kThreads * Shape::kLoads + threadIdx.x);

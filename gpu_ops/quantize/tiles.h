@@ -4,6 +4,7 @@
 
 #include <bit>
 
+#include "gpu_ops/dependents.h"
 #include "gpu_ops/quantize/encoder.h"
 #include "gpu_ops/quantize/silu.h"
 #include "gpu_ops/wave.h"
@@ -60,6 +61,7 @@ void quantize_tiles(TileJob<Shape> job) {
   const bool by_row = p.granularity == Granularity::row;
   const uint32_t teams = Shape::kThreads / job.team, member = threadIdx.x & (job.team - 1);
   const Place start = job.walk.at(member);
+  let_the_next_kernel_start();
 
   for (int64_t first = int64_t(blockIdx.x) * teams; first < job.tiles; first += gridDim.x * teams) {
     const uint64_t tile = first + threadIdx.x / job.team;

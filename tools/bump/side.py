@@ -147,7 +147,6 @@ class Side:
         else:  # What stands in for a GPU is built with the simulator.
             ck = sources.find(CK.pin, root=self.root)
             options |= {"CK_DIR": ck.path if ck else "", "CUTLASS": "ON", "CUTLASS_DIR": self.tree}
-            options["TEST_LIBRARIES"] = "ON"
         flags = ["-GNinja", f"-DPython_EXECUTABLE={sys.executable}"]
         flags += [f"-DGENAI_OPS_{name}={value}" for name, value in options.items()]
         output = self.run("cmake", "-S", self.source, "-B", self.build, *flags)

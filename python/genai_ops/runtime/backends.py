@@ -30,6 +30,7 @@ LIBRARIES: dict[str, Library] = {
     f"ck-sim-{name}": SimulatedLibrary(GPU_FOLDER / f"libck_sim_{name}.so", "cpu")
     for name in AMD_ARCHITECTURES
 }
+LIBRARIES["cutlass-sim-sm90"] = SimulatedLibrary(GPU_FOLDER / "libcutlass_sim_sm90.so", "cpu")
 
 
 class Settings(NamedTuple):

@@ -121,18 +121,21 @@ class SimulatedLibrary(GpuLibrary):
     """A GPU back end whose kernels run on the CPU."""
 
     hides_counts: bool = False
+    device: int = 0
+    """Among those that the simulator has. docs/simulator.md lists them."""
 
     @cached_property
     def loaded(self) -> core.Backend | str:
         if self.path.exists():
             return _open(self.path)
-        return why_not_built("its library", "ck", self.path.stem.rpartition("_")[2])
+        back_end = "cutlass" if "cutlass" in self.path.name else "ck"
+        return why_not_built("its library", back_end, self.path.stem.rpartition("_")[2])
 
     def tuning_scope(self, backend: core.Backend, index: int) -> tuning_cache.Scope:
         raise RuntimeError("a simulator's times say nothing of a GPU's, so it has no tuning cache")
 
     def place(self, device: torch.device) -> tuple[int, int]:
-        return 0, 0
+        return self.device, 0
 
     def can_wait(self, device: torch.device) -> bool:
         return True

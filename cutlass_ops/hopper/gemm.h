@@ -1,0 +1,13 @@
+#pragma once
+
+#include <span>
+
+#include "cutlass_ops/select.h"
+
+namespace genai_ops::cutlass_ops {
+
+// Runs a staged GEMM on the selection's instance, on at most `units` multiprocessors.
+void hopper_gemm(const gpu::Queue& queue, const Selection& selection, const gpu::GemmShape& shape,
+                 std::span<const GroupedGemm> parts, float factor, int64_t units);
+
+}  // namespace genai_ops::cutlass_ops

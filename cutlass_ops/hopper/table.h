@@ -1,0 +1,21 @@
+// Makes the table of a grouped GEMM. A kernel writes it, so that no call copies from the host or
+// waits for the device, and a captured graph follows new group sizes.
+#pragma once
+
+#include <span>
+
+#include "cutlass_ops/hopper/work.h"
+#include "gpu_ops/gemm/staging.h"
+
+namespace genai_ops::cutlass_ops {
+
+// The bytes of each row of an operand that TMA may read, in a staged GEMM.
+constexpr int64_t readable_bytes(Dtype dtype, int64_t k, const GroupedGemm& gemm) {
+  return bytes_of(dtype, round_up(k, gpu::depth_unit({gemm.x_dtype, gemm.w_dtype, {}, false})));
+}
+
+// Sets the Work's table. Each group's tensor maps are those of `work.whole` with the group's own
+// matrices. A Grouping's sizes are clamped, and that is flagged.
+void build_table(const gpu::Queue& queue, std::span<const GroupedGemm> parts, Work& work);
+
+}  // namespace genai_ops::cutlass_ops
