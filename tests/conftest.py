@@ -14,8 +14,8 @@ from hypothesis import HealthCheck, settings
 import genai_ops
 from genai_ops import _core
 from genai_ops._backends import LIBRARIES, Library
-from genai_ops._libraries import FOLDER, GPU_FOLDER, SimulatedLibrary
-from simulated import BUILD, HOPPER, SIMULATORS, WAVE32
+from genai_ops._libraries import SimulatedLibrary
+from simulated import A100, ADA, AMPERE, HOPPER, L40S, SIMULATORS, units_run
 from support import E4M3, ROOT
 from tools.tables import ck_tiles
 
@@ -46,9 +46,8 @@ def pytest_configure(config):
     sanitized, chosen = config.getoption("sanitized"), config.getoption("backend") or []
     if not chosen or any(name.startswith("cpu-") for name in chosen):
         add_instruction_sets(sanitized)
-    for name in () if sanitized else (WAVE32, HOPPER):
-        folder = BUILD / "tests/native" if GPU_FOLDER == FOLDER else GPU_FOLDER
-        LIBRARIES[name] = SimulatedLibrary(folder / f"lib{name.replace('-', '_')}.so", "cpu")
+    for name, device in ((AMPERE, A100), (ADA, L40S)):
+        LIBRARIES[name] = SimulatedLibrary(LIBRARIES[HOPPER].path, "cpu", device=device)
     excluded = [name for name in SIMULATORS if not ck_tiles(name.removeprefix("ck-sim-"))]
     for name in [name for name in config.getoption("need") if name not in excluded] + chosen:
         loaded = LIBRARIES[name].loaded if name in LIBRARIES else f"choose from {list(LIBRARIES)}"
@@ -94,6 +93,8 @@ def with_distinct_kernels(names, kinds):
     first = {}
     for name in names:
         kernels = LIBRARIES[name].loaded.kernels
+        if name in (AMPERE, ADA):  # They share the code for sm_80, but for the GEMM.
+            kernels = dict.fromkeys(kernels, "sm_80") | {"gemm": name}
         if kernels.keys() >= set(kinds):
             first.setdefault(tuple(kernels[kind] for kind in kinds), name)
     return list(first.values())
@@ -189,16 +190,29 @@ def simulator(request):
 @pytest.fixture
 def simulated_as():
     """Switches to an architecture's simulator. Under --need, a missing one has failed the run."""
+    nvidia = {"sm_90a": HOPPER, "sm_80": AMPERE, "sm_89": ADA}
     with ExitStack() as stack:
 
         def switch(architecture):
-            name = {"sm_90a": HOPPER, "wave32": WAVE32}.get(architecture, f"ck-sim-{architecture}")
+            name = nvidia.get(architecture, f"ck-sim-{architecture}")
             if isinstance(LIBRARIES[name].loaded, str):
                 pytest.skip(LIBRARIES[name].loaded)
             stack.enter_context(genai_ops.use_backend(name))
             return name
 
         yield switch
+
+
+@pytest.fixture
+def nvidia(simulated_as, monkeypatch):
+    """Switches to one of the NVIDIA simulator's devices, with no launches on record."""
+
+    def switch(device):
+        monkeypatch.setattr(LIBRARIES[HOPPER], "device", device)
+        units_run(simulated_as("sm_90a"))
+        return HOPPER
+
+    return switch
 
 
 @pytest.fixture

@@ -10,10 +10,9 @@ from tools.architectures import architectures
 
 BUILD = ROOT / "build/package"
 SIMULATORS = tuple(f"ck-sim-{name}" for name in architectures("ck"))
-WAVE32 = "sim-wave32"
-"""gpu_ops/ alone, at NVIDIA's wave width: what a GPU without Hopper's instructions runs."""
-HOPPER = "sim-sm90"
-"""The same under cutlass_ops/, whose kernels tests/native/walk.h stands in for."""
+HOPPER, AMPERE, ADA = "cutlass-sim-sm90", "cutlass-sim-sm80", "cutlass-sim-sm89"
+"""Only the tests name the last two, which are other devices of the first's library."""
+H100, A100, B200, L40S, SMALL_H100 = range(5)
 
 
 class Launch(NamedTuple):
@@ -40,6 +39,10 @@ def only_recording(backend):
         yield
     finally:
         skip(False)
+
+
+def last_blocks(backend, unit):
+    return ctypes.CDLL(str(LIBRARIES[backend].path)).genai_ops_sim_last_blocks(unit.encode())
 
 
 def units_run(backend):

@@ -71,7 +71,10 @@ def _cutlass_tile(row: CutlassTile) -> str:
 
 def _cutlass_unit(row: CutlassTile) -> str:
     kernel = f"GENAI_HOPPER_KERNEL({row.name}, Family::{row.family}, {_cutlass_tile(row)})"
-    return _unit("cutlass_ops/hopper/kernel.h", "cutlass_ops", kernel)
+    # CuTe keeps WGMMA's other widths apart, since they take long to compile.
+    is_usual = row.tile[0 if row.swap else 1] in (16, 32, 64, 96, 128, 192, 256)
+    widths = "" if is_usual else "#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED\n"
+    return widths + _unit("cutlass_ops/hopper/kernel.h", "cutlass_ops", kernel)
 
 
 def cutlass_sources(rows: list[CutlassTile]) -> dict[str, str]:

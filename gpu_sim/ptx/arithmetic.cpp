@@ -64,6 +64,7 @@ Model single(std::string_view name, Form& form, const Instruction& i) {
   if (name == "mul") return lanewise(i, [](float a, float b) { return a * b; });
   if (name == "neg") return lanewise(i, [](float a) { return -a; });
   if (name == "abs") return lanewise(i, [](float a) { return std::fabs(a); });
+  if (name == "copysign") return lanewise(i, [](float a, float b) { return std::copysign(b, a); });
   // These pass over a NaN of either kind, and put -0 below 0.
   if (name == "min") {
     return lanewise(
@@ -174,7 +175,7 @@ Model bit_field(std::string_view name, const Instruction& i) {
 Decoders arithmetic_decoders() {
   Decoders all;
   for (const char* name : {"add", "sub", "neg", "abs", "min", "max", "and", "or", "xor", "not",
-                           "shl", "shr", "div", "rem", "mul", "mad", "fma", "rcp"}) {
+                           "shl", "shr", "div", "rem", "mul", "mad", "fma", "rcp", "copysign"}) {
     all.emplace(name, [=](Form& form, Instruction& i) { return arithmetic(name, form, i); });
   }
   for (const char* name : {"popc", "clz", "bfi", "bfe"}) {

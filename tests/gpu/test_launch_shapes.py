@@ -5,11 +5,11 @@ import torch
 
 import genai_ops
 from genai_ops._backends import LIBRARIES, use_kernel
-from simulated import WAVE32, units_run
+from simulated import HOPPER, units_run
 from support import FLOATS, FP8, all_codes, check_op, name_of, scales
 from tools.tables import launch_shapes
 
-TABLES = {"ck-sim-gfx942": "gfx942", "ck-sim-gfx950": "gfx950", WAVE32: "sm_90a"}
+TABLES = {"ck-sim-gfx942": "gfx942", "ck-sim-gfx950": "gfx950", HOPPER: "sm_90a"}
 SHAPES = [(backend, row.name) for backend, table in TABLES.items() for row in launch_shapes(table)]
 
 
