@@ -104,15 +104,23 @@ struct Loop {
   }
 
   // Every thread must call it. The block, or its cluster, must then meet before any goes on.
-  CUTLASS_DEVICE static Pipeline pipeline(typename Pipeline::SharedStorage& barriers,
-                                          bool is_consumer, bool is_leader, uint32_t bytes) {
-    typename Pipeline::Params params;
-    params.role =
-        is_consumer ? Pipeline::ThreadCategory::Consumer : Pipeline::ThreadCategory::Producer;
-    params.is_leader = is_leader, params.transaction_bytes = bytes;
-    params.num_consumers = 32 * kTile.warps();
-    params.num_producers = Mainloop::NumProducerThreadEvents;
-    return {barriers, params, cute::Shape<cute::Int<kTile.cluster()>, cute::_1, cute::_1>{}};
+  CUTLASS_DEVICE static void set_up(typename Pipeline::SharedStorage& barriers) {
+    Pipeline::init_barriers(barriers, parameters(), Cluster{});
+  }
+
+  // The leader expects `bytes` from TMA in each stage.
+  CUTLASS_DEVICE static Pipeline for_loading(typename Pipeline::SharedStorage& barriers,
+                                             bool is_leader, uint32_t bytes) {
+    typename Pipeline::Params own = parameters();
+    own.role = Pipeline::ThreadCategory::Producer;
+    own.is_leader = is_leader, own.transaction_bytes = bytes;
+    return {barriers, own, Cluster{}, cute::false_type{}, cute::false_type{}};
+  }
+
+  CUTLASS_DEVICE static Pipeline for_multiplying(typename Pipeline::SharedStorage& barriers) {
+    typename Pipeline::Params own = parameters();
+    own.role = Pipeline::ThreadCategory::Consumer;
+    return {barriers, own, Cluster{}, cute::false_type{}, cute::true_type{}};
   }
 
   // Adjacent sums are in WGMMA's layout, for one band of A's rows after another.
@@ -134,6 +142,16 @@ struct Loop {
     issued();
     mainloop.mma_tail(pipeline, state, steps);
     cute::warpgroup_fence_operand(sums);
+  }
+
+ private:
+  using Cluster = cute::Shape<cute::Int<kTile.cluster()>, cute::_1, cute::_1>;
+
+  CUTLASS_DEVICE static typename Pipeline::Params parameters() {
+    typename Pipeline::Params both;
+    both.num_consumers = 32 * kTile.warps();
+    both.num_producers = Mainloop::NumProducerThreadEvents;
+    return both;
   }
 };
 

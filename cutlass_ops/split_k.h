@@ -31,9 +31,13 @@ class Slices {
   // Returns whether `sums` now hold all of K. Otherwise another warp will finish them.
   GENAI_DEVICE bool add(Sum* sums, uint32_t slice) const {
     if (split_.slices == 1) return true;
+    // A share's slices follow one another, and each has four sums of every lane in turn.
+    Four* const all =
+        static_cast<Four*>(split_.sums) + int64_t{share_} * split_.slices * kSliceFours + lane();
+    Four* const own = all + slice * kSliceFours;
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
-      __stcg(place(slice, i), Four{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+      __stcg(own + i / 4 * gpu::kWave, Four{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
     }
     __threadfence();
     __syncwarp();
@@ -45,10 +49,13 @@ class Slices {
     for (int i = 0; i < kCount; ++i) sums[i] = 0;
 #pragma unroll 1
     for (uint32_t first = 0; first < split_.slices; first += kAhead) {
+      const Four* const from = all + first * kSliceFours;
 #pragma unroll
       for (int i = 0; i < kAhead * kCount; i += 4) {
-        const uint32_t each = first + i / kCount;
-        const Four four = each < split_.slices ? __ldcg(place(each, i % kCount)) : Four{};
+        // Otherwise the assembler starts every load at once, and runs out of registers.
+        if (i % kSumsAtOnce == 0) __syncwarp();
+        const bool exists = i < kCount || first + i / kCount < split_.slices;
+        const Four four = exists ? __ldcg(from + i / 4 * gpu::kWave) : Four{};
         Sum* const to = sums + i % kCount;
         accumulate(to[0], four.x), accumulate(to[1], four.y);
         accumulate(to[2], four.z), accumulate(to[3], four.w);
@@ -61,17 +68,14 @@ class Slices {
   using Four = std::conditional_t<std::is_integral_v<Sum>, int4, float4>;
   static constexpr unsigned long long kMark = 0x7F93A5C6'FFB1D700;
   static_assert(kMostSlices < 256, "the count is a counter's last byte");
-  static constexpr int kAhead = kCount < 32 ? 32 / kCount : 1;  // Slices that are loaded at once.
+  static constexpr int kSliceFours = kCount / 4 * gpu::kWave;
+  static constexpr int kSumsAtOnce = 32, kAhead = ceil_div(kSumsAtOnce, kCount);  // In slices.
 
   GENAI_DEVICE static int lane() { return threadIdx.x % gpu::kWave; }
   GENAI_DEVICE static void accumulate(float& sum, float more) { sum += more; }
   GENAI_DEVICE static void accumulate(int32_t& sum, int32_t more) { sum = uint32_t(sum) + more; }
 
   GENAI_DEVICE unsigned long long* counter() const { return split_.counters + share_; }
-  GENAI_DEVICE Four* place(uint32_t slice, int sum) const {
-    const int64_t before = (int64_t{share_} * split_.slices + slice) * kCount + sum;
-    return static_cast<Four*>(split_.sums) + before / 4 * gpu::kWave + lane();
-  }
 
   const SplitK& split_;
   uint32_t share_;

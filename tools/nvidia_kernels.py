@@ -12,6 +12,13 @@ from tools.sources import TOOLCHAINS
 from tools.tables import cutlass_tiles
 
 LIBRARY = "cutlass_ops/libcutlass_ops.so"
+# So that a multiprocessor holds several blocks of the kernel for decoding, and all their loads.
+MOST_DECODING_REGISTERS = 96
+
+# In the order of Usage's fields.
+_COUNTED = (
+    r"[HIQ]GMMA\.", "WARPGROUP.DEPBAR", "UTMALDG", "UTMASTG", r"[HI]MMA\.", r"QMMA\.", "LDGSTS",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Usage:
     tma_loads: int
     tma_stores: int
     mma: int
+    fp8_mma: int
+    async_copies: int
 
 
 def cuobjdump(option: str, path: Path) -> dict[str, str]:
@@ -46,15 +55,17 @@ def linked_usage(build: Path) -> list[Usage]:
     """Of the units whose kernels the library really holds; the folder may have older ones too."""
     linked = cuobjdump("-res-usage", build / LIBRARY)
     usages = []
-    for path in sorted((build / "units/cuda").glob("*.o")):
-        code = cuobjdump("-sass", path)
+    for module in sorted((build / "units/cuda").glob("*.ptx")):
+        path = module.with_suffix(".o")
+        # Reading the other units' instructions would take most of the time.
+        multiplies = "mma." in module.read_text()
+        code = cuobjdump("-sass", path) if multiplies else {}
         for architecture, text in cuobjdump("-res-usage", path).items():
             kernels = re.findall(r"(Function \S+:)\s+REG:(\d+) STACK:(\d+)", text)
             if not kernels or any(name not in linked.get(architecture, "") for name, *_ in kernels):
                 continue
             registers, stack = (max(int(kernel[i]) for kernel in kernels) for i in (1, 2))
-            patterns = (r"[HIQ]GMMA\.", "WARPGROUP.DEPBAR", "UTMALDG", "UTMASTG", r"[HI]MMA\.")
-            counts = (len(re.findall(pattern, code[architecture])) for pattern in patterns)
+            counts = (len(re.findall(pattern, code.get(architecture, ""))) for pattern in _COUNTED)
             usages.append(Usage(path.stem, architecture, len(kernels), registers, stack, *counts))
     return usages
 
@@ -73,5 +84,10 @@ def problems(usages: list[Usage], root: Path = ROOT, tiles: str = "all") -> Iter
     for usage in usages:
         if usage.stack:
             yield f"{usage.unit} spills {usage.stack} bytes on {usage.architecture}"
-        if usage.unit == "portable" and not usage.mma:
-            yield f"portable does not use the tensor cores on {usage.architecture}"
+        if usage.unit not in ("decode", "pipelined"):
+            continue
+        for field in ("mma", "async_copies", *["fp8_mma"] * (usage.architecture == "sm_89")):
+            if not getattr(usage, field):
+                yield f"{usage.unit} has no {field} on {usage.architecture}"
+        if usage.unit == "decode" and usage.registers > MOST_DECODING_REGISTERS:
+            yield f"decode takes {usage.registers} registers on {usage.architecture}"

@@ -36,13 +36,11 @@ class Block {
     extern __shared__ __align__(1024) uint8_t memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int warp = gpu::from_lane(threadIdx.x / gpu::kWave, 0);
-    const bool is_consumer = warp >= 4, is_leader = cute::elect_one_sync() && warp == 0;
-    if (is_leader && !work.groups) {
+    if (threadIdx.x == 0 && !work.groups) {
       tma::prefetch(work.whole.maps.x), tma::prefetch(work.whole.maps.w);
       if (work.extent.has_y_map) tma::prefetch(work.whole.maps.y);
     }
-    const uint32_t bytes = work.x_box_rows * kTile.cluster_n * kXRowBytes + kTile.n * kWRowBytes;
-    Pipeline pipeline = Loop::pipeline(shared.barriers, is_consumer, is_leader, bytes);
+    Loop::set_up(shared.barriers);
     typename Loop::Turns turns(shared.turns, {uint32_t(warp / 8), kWarpgroup});
     if constexpr (kTile.cluster() > 1) {
       cute::cluster_arrive_relaxed(), cute::cluster_wait();
@@ -52,12 +50,12 @@ class Block {
     gpu::let_the_next_kernel_start();
 
     // The sums need more than a third of the registers.
-    if (is_consumer) {
+    if (warp >= 4) {
       cutlass::arch::warpgroup_reg_alloc<224>();
-      consume(work, shared, pipeline, turns, warp - 4);
+      consume(work, shared, turns, warp - 4);
     } else {
       cutlass::arch::warpgroup_reg_dealloc<56>();
-      if (warp == 0) produce(work, shared, pipeline, is_leader);
+      if (warp == 0) produce(work, shared);
     }
   }
 
@@ -96,8 +94,10 @@ class Block {
     }
   }
 
-  GENAI_DEVICE static void produce(const Work& work, Shared& shared, Pipeline& pipeline,
-                                   bool is_leader) {
+  GENAI_DEVICE static void produce(const Work& work, Shared& shared) {
+    const bool is_leader = cute::elect_one_sync();
+    const uint32_t bytes = work.x_box_rows * kTile.cluster_n * kXRowBytes + kTile.n * kWRowBytes;
+    Pipeline pipeline = Loop::for_loading(shared.barriers, is_leader, bytes);
     State state = cutlass::make_producer_start_state<Pipeline>();
     Scheduler<kTile> scheduler(work);
     uint32_t acquired = kNoGroup;
@@ -129,10 +129,11 @@ class Block {
     if (is_leader) pipeline.producer_tail(state);
   }
 
-  GENAI_DEVICE static void consume(const Work& work, Shared& shared, Pipeline& pipeline,
-                                   typename Loop::Turns& turns, int warp) {
+  GENAI_DEVICE static void consume(const Work& work, Shared& shared, typename Loop::Turns& turns,
+                                   int warp) {
     using Own = Results<kFamily, kTile>;
     const bool is_first_lane = threadIdx.x % gpu::kWave == 0;
+    const Pipeline pipeline = Loop::for_multiplying(shared.barriers);
     State state;
     Scheduler<kTile> scheduler(work);
     uint32_t acquired = kNoGroup, box = 0;

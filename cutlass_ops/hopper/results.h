@@ -41,13 +41,14 @@ class Results {
         warp_(warp),
         a_((kSwap ? task.column : task.row) + warp % kTile.warps() * 16),
         b_(kSwap ? task.row : task.column) {
+    const GemmGroup operands = group_.operands;  // One wait for all of its fields.
 #pragma unroll
     for (int i = 0; i < 2 * kBands; ++i) {
-      of_a_[i] = factors<!kSwap>(a_ + i / 2 * kBand + i % 2 * 8 + lane() / 4);
+      of_a_[i] = factors<!kSwap>(operands, a_ + i / 2 * kBand + i % 2 * 8 + lane() / 4);
     }
 #pragma unroll
     for (int i = 0; i < kB; i += gpu::kWave)
-      of_b_[i / gpu::kWave] = factors<kSwap>(b_ + i + lane());
+      of_b_[i / gpu::kWave] = factors<kSwap>(operands, b_ + i + lane());
   }
 
   GENAI_DEVICE bool exist() const { return exists(a_, b_); }
@@ -57,7 +58,7 @@ class Results {
   GENAI_DEVICE void store(const Sum* sums, ResultBuffers& buffers, FactorBuffers& factor_buffers,
                           uint32_t& turn) const {
     float2* const passed = factor_buffers[warp_];
-    if (epilogue_.y_dtype == Dtype::f32) return store_wide(sums, passed);
+    if (epilogue_.y_dtype == Dtype::f32) return store_wide(sums, buffers.boxes[warp_][0], passed);
 #pragma unroll
     for (int first = 0; first < kBands * kB; first += kBoxB) {
       const uint32_t a = a_ + first / kB * kBand, b = b_ + first % kB;
@@ -77,7 +78,7 @@ class Results {
       __syncwarp();
       const uint32_t row = kSwap ? b : a, column = kSwap ? a : b;
       if (!extent_.has_y_map) {
-        copy_out(box, row, column);
+        copy_out<uint16_t, kBoxRows, kBoxWidth>(box, row, column);
       } else if (lane() == 0) {
         tma::store(group_.maps.y, 2 * column, row, shared_address(box));
       }
@@ -92,9 +93,9 @@ class Results {
   }
 
   template <bool kOfX>
-  GENAI_DEVICE Factors factors(uint32_t row) const {
-    return kOfX ? Factors::of_x<kBlockScaled>(group_.operands, epilogue_, row)
-                : Factors::of_w<kBlockScaled>(group_.operands, epilogue_, row);
+  GENAI_DEVICE Factors factors(const GemmGroup& operands, uint32_t row) const {
+    return kOfX ? Factors::of_x<kBlockScaled>(operands, epilogue_, row)
+                : Factors::of_w<kBlockScaled>(operands, epilogue_, row);
   }
 
   // The lane's results for 16 rows of B. `first` counts on through B's rows in every band.
@@ -140,31 +141,38 @@ class Results {
   }
 
   // In TMA's place. Neighbouring lanes store neighbouring results.
+  template <class Bits, int kRows, int kRowBytes>
   GENAI_DEVICE void copy_out(const uint8_t* box, uint32_t row, uint32_t column) const {
+    constexpr int kColumns = kRowBytes / sizeof(Bits);
     const Matrix y = group_.operands.y;
-    const uint32_t count = min(extent_.m - row, kBoxRows) * kBoxWidth / 2;
+    const uint32_t count = min(extent_.m - row, kRows) * kColumns;
 #pragma unroll 1
     for (uint32_t i = lane(); i < count; i += gpu::kWave) {
-      const uint32_t own = column + i % (kBoxWidth / 2);
-      const uint16_t bits = read<uint16_t>(box + tma::swizzled(2 * i, kBoxWidth));
-      if (own < extent_.n) write(y.row(row + i / (kBoxWidth / 2)), own, bits);
+      const uint32_t own = column + i % kColumns;
+      const Bits bits = read<Bits>(box + tma::swizzled(i * sizeof(Bits), kRowBytes));
+      if (own < extent_.n) write(y.row(row + i / kColumns), own, bits);
     }
   }
 
-  // fp32 goes straight from the registers.
+  // fp32 results go 16 by 16, and never through TMA.
   template <class Sum>
-  GENAI_DEVICE void store_wide(const Sum* sums, float2* passed) const {
-    const Matrix matrix = group_.operands.y;
+  GENAI_DEVICE void store_wide(const Sum* sums, uint8_t* box, float2* passed) const {
+    constexpr int kRowBytes = 16 * sizeof(float);
 #pragma unroll
     for (int first = 0; first < kBands * kB; first += 16) {
+      const uint32_t a = a_ + first / kB * kBand, b = b_ + first % kB;
+      if (!exists(a, b)) continue;
       float y[8];
       finish(y, sums, first, passed);
+      __syncwarp();
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const uint32_t a = a_ + first / kB * kBand + i / 2 % 2 * 8 + lane() / 4;
-        const uint32_t b = b_ + first % kB + i / 4 * 8 + lane() % 4 * 2 + i % 2;
-        if (exists(a, b)) write(matrix.row(kSwap ? b : a), kSwap ? a : b, y[i]);
+        const uint32_t in_a = i / 2 % 2 * 8 + lane() / 4, in_b = i / 4 * 8 + lane() % 4 * 2 + i % 2;
+        const uint32_t offset = (kSwap ? 16 * in_b + in_a : 16 * in_a + in_b) * sizeof(float);
+        write(box + tma::swizzled(offset, kRowBytes), 0, y[i]);
       }
+      __syncwarp();
+      copy_out<float, 16, kRowBytes>(box, kSwap ? b : a, kSwap ? a : b);
     }
   }
 

@@ -9,21 +9,51 @@
 
 namespace genai_ops::cutlass_ops {
 
+// One tile of one group's results, over one slice of K. It lies in shared memory, since the main
+// loop has no registers to spare.
+struct PortableTask {
+  GemmGroup group;
+  int64_t row, column;
+  uint32_t tile, slice, first_step, steps;  // There are no steps after the last task.
+  int64_t next_group, next_number;
+};
+
+// Each row of blocks takes a group, and they take its tasks in turn. One whole warp must call it.
+template <Tiling kT, int kDepth>
+GENAI_DEVICE void find_task(const PortableWork& work, PortableTask& task, bool is_first) {
+  const GroupedGemm& gemm = work.gemm;
+  const SplitK& split = work.split;
+  int64_t index = is_first ? blockIdx.y : task.next_group;
+  int64_t number = is_first ? blockIdx.x : task.next_number;
+  __syncwarp();
+  for (; index < gemm.grouping.count; index += gridDim.y, number = blockIdx.x) {
+    const Span span = gpu::span_of(gemm, index, work.clamp_flag);
+    const GemmGroup group = gpu::staged_group(gemm, index, span);
+    const int64_t bands = ceil_div(group.m, kT.m()), strips = ceil_div(group.n, kT.n());
+    const int64_t count = group.k ? bands * strips * split.slices : 0;
+    if (number >= count) continue;
+    if (threadIdx.x > 0) return;
+    const int64_t tile = number / split.slices;
+    const uint32_t slice = number - tile * split.slices, first_step = slice * split.steps;
+    const uint32_t steps = min(uint32_t(ceil_div(group.k, kDepth)) - first_step, split.steps);
+    const auto [down, across] = place_of<int64_t>(tile, bands, strips, 2048 / kT.m());
+    number += gridDim.x;
+    if (number >= count) index += gridDim.y, number = blockIdx.x;
+    task = {group,      down * kT.m(), across * kT.n(), uint32_t(tile), slice,
+            first_step, steps,         index,           number};
+    return;
+  }
+  if (threadIdx.x == 0) task.steps = 0;
+}
+
 template <Tiling kT, Dtype kXType, Dtype kWType, bool kBlockScaled>
-GENAI_DEVICE void run_tile(const PortableWork& work, const GemmGroup& group, int64_t index) {
+GENAI_DEVICE void run_task(const PortableWork& work, const PortableTask& task) {
   using Warp = WarpTile<kT, kXType, kWType, kBlockScaled>;
   using Layout = typename Warp::Layout;
   extern __shared__ __align__(128) uint8_t stages[];
-  const int64_t tile = index / work.split.slices;
-  const uint32_t slice = index - tile * work.split.slices, first_step = slice * work.split.steps;
-  const uint32_t steps =
-      min(uint32_t(ceil_div(group.k, Layout::kDepth)) - first_step, work.split.steps);
-  const auto [down, across] =
-      place_of<int64_t>(tile, ceil_div(group.m, kT.m()), ceil_div(group.n, kT.n()), 2048 / kT.m());
-  const int64_t row = down * kT.m(), column = across * kT.n();
-
-  StageLoader<kT, kXType, kWType, kBlockScaled> loader(group, work.gemm.blocks, row, column,
-                                                       first_step);
+  const uint32_t first_step = task.first_step, steps = task.steps;
+  StageLoader<kT, kXType, kWType, kBlockScaled> loader(task.group, work.gemm.blocks, task.row,
+                                                       task.column, first_step);
   // Every step commits a group, even an empty one, so that a fixed count of them is ahead.
   const auto load = [&](uint32_t step, uint32_t stage) {
     if (step < steps) loader.load(shared_address(stages) + stage, first_step + step);
@@ -32,11 +62,13 @@ GENAI_DEVICE void run_tile(const PortableWork& work, const GemmGroup& group, int
 #pragma unroll 1
   for (int step = 0; step < kT.stages - 1; ++step) load(step, step * Layout::kBytes);
 
-  const bool has_results = Warp::along_k() == 0 && row + Warp::first_row() < group.m &&
-                           column + Warp::first_column() < group.n;
-  const Slices<Warp::kSums, typename Warp::Sum> slices(
-      work.split, tile * (kT.warps_m * kT.warps_n) + Warp::place());
-  if (has_results) slices.claim();
+  const bool has_results = Warp::along_k() == 0 && task.row + Warp::first_row() < task.group.m &&
+                           task.column + Warp::first_column() < task.group.n;
+  const auto slices = [&] {
+    const uint32_t share = task.tile * (kT.warps_m * kT.warps_n) + Warp::place();
+    return Slices<Warp::kSums, typename Warp::Sum>(work.split, share);
+  };
+  if (has_results) slices().claim();
   Warp warp;
   constexpr uint32_t kLast = (kT.stages - 1) * Layout::kBytes;
 #pragma unroll 1
@@ -51,32 +83,25 @@ GENAI_DEVICE void run_tile(const PortableWork& work, const GemmGroup& group, int
     __syncthreads();
     warp.add_across_warps(stages);
   }
-  if (has_results && slices.add(warp.flat(), slice)) {
-    warp.store(group, {work.factor, work.gemm.y_dtype, work.gemm.bias_dtype}, row, column);
+  if (has_results && slices().add(warp.flat(), task.slice)) {
+    const Epilogue epilogue{work.factor, work.gemm.y_dtype, work.gemm.bias_dtype};
+    warp.store(task.group, epilogue, task.row, task.column);
   }
 }
 
-// Each row of blocks takes a group, and loops over its tiles. nvcc takes no structure as a kernel's
-// template argument, so `T::kValue` is the Tiling.
+// nvcc takes no structure as a kernel's template argument, so `T::kValue` is the Tiling.
 template <class T, Dtype kXType, Dtype kWType, bool kBlockScaled>
 __global__ __launch_bounds__(T::kValue.resident_threads,
                              1) void portable_kernel(const __grid_constant__ PortableWork work) {
   constexpr Tiling kT = T::kValue;
-  const GroupedGemm& gemm = work.gemm;
-  __shared__ GemmGroup group;  // It would take 32 registers.
+  __shared__ PortableTask task;
   gpu::wait_for_earlier_kernels();
   gpu::let_the_next_kernel_start();
-  for (int64_t index = blockIdx.y; index < gemm.grouping.count; index += gridDim.y) {
-    if (threadIdx.x < gpu::kWave) {
-      const Span span = gpu::span_of(gemm, index, work.clamp_flag);
-      if (threadIdx.x == 0) group = gpu::staged_group(gemm, index, span);
-    }
+  for (bool is_first = true;; is_first = false) {
+    if (threadIdx.x < gpu::kWave) find_task<kT, kT.k(kWType)>(work, task, is_first);
     __syncthreads();
-    const int64_t tiles = group.k ? ceil_div(group.m, kT.m()) * ceil_div(group.n, kT.n()) : 0;
-    for (int64_t task = blockIdx.x; task < tiles * work.split.slices; task += gridDim.x) {
-      run_tile<kT, kXType, kWType, kBlockScaled>(work, group, task);
-      __syncthreads();
-    }
+    if (task.steps == 0) return;
+    run_task<kT, kXType, kWType, kBlockScaled>(work, task);
     __syncthreads();
   }
 }

@@ -9,8 +9,8 @@
 
 namespace genai_ops::cutlass_ops {
 
-// Ada has the instruction. On Hopper the assembler makes it of others.
-#if __CUDA_ARCH__ >= 890 && CUDART_VERSION >= 12040
+// Hopper lacks the instruction, and its assembler's stand-in takes more registers than ours.
+#if __CUDA_ARCH__ >= 890 && __CUDA_ARCH__ != 900 && CUDART_VERSION >= 12040
 inline constexpr bool kMultipliesFp8 = true;
 #else
 inline constexpr bool kMultipliesFp8 = false;

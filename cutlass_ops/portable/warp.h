@@ -101,8 +101,9 @@ struct WarpTile {
   }
 
   // A lane has a run of neighbouring columns in each of 2 * kX rows.
+  static constexpr int rows_down(int row) { return row / 2 * 8 + row % 2; }
   GENAI_DEVICE static uint32_t row_of(int row) {
-    return first_row() + row / 2 * 8 + lane() % 4 * 2 + row % 2;
+    return first_row() + lane() % 4 * 2 + rows_down(row);
   }
   GENAI_DEVICE static uint32_t column_of(int run) {
     return first_column() + lane() / 4 * kRun + run;
@@ -128,17 +129,20 @@ struct WarpTile {
   // `row` and `column` are the tile's first.
   GENAI_DEVICE void store(const GemmGroup& group, const Epilogue& epilogue, int64_t row,
                           int64_t column) {
+    row += row_of(0), column += column_of(0);
+    // Keeps the compiler from working out this thread's addresses before the main loop, where it
+    // has no registers to spare.
+    asm volatile("" : "+l"(row), "+l"(column));
     float x_scales[2 * kX], w_scales[kRun], biases[kRun];
 #pragma unroll
     for (int i = 0; i < 2 * kX; ++i) {
-      x_scales[i] = Factors::of_x<kBlockScaled>(group, epilogue, row + row_of(i)).scale;
+      x_scales[i] = Factors::of_x<kBlockScaled>(group, epilogue, row + rows_down(i)).scale;
     }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const Factors factors = Factors::of_w<kBlockScaled>(group, epilogue, column + column_of(i));
+      const Factors factors = Factors::of_w<kBlockScaled>(group, epilogue, column + i);
       w_scales[i] = factors.scale, biases[i] = factors.bias(epilogue);
     }
-    column += column_of(0);
     const int count = min(group.n - column, int64_t{kRun});
     const int64_t rows = group.m - row;
     const bool is_wide = epilogue.y_dtype == Dtype::f32;
@@ -146,8 +150,8 @@ struct WarpTile {
     const bool is_aligned = (reinterpret_cast<uintptr_t>(y.data) | y.row_bytes) % (2 * kRun) == 0;
 #pragma unroll
     for (int j = 0; j < 2 * kX; ++j) {
-      if (row_of(j) >= rows) continue;
-      uint8_t* const to = y.row(row_of(j));
+      if (rows_down(j) >= rows) continue;
+      uint8_t* const to = y.row(rows_down(j));
       float values[kRun];
       gpu::Packed<kRun, 2> narrow;
 #pragma unroll
