@@ -41,7 +41,7 @@ NEEDED = $(if $(filter ON,$(CUTLASS)),--need cutlass-sim-sm90) \
 EMULATE = GENAI_OPS_SIMDE="$(SITE)/cmeel.prefix/include"
 
 .PHONY: FORCE setup toolchains demo test test-slow test-all test-amd gpu-check kernels \
-	tile-choices test-sanitize test-cross lint lint-workflows format clean
+	tile-choices tile-estimates test-sanitize test-cross lint lint-workflows format clean
 
 setup: .venv/.installed
 
@@ -82,6 +82,9 @@ kernels: setup
 
 tile-choices: setup
 	@"$(BIN)/python" -m tools.tile_choices $(TABLES)
+
+tile-estimates: setup
+	@"$(BIN)/python" -m tools.tile_estimates
 
 # $(call sanitized,emulated or native,PYTEST'S OPTIONS) builds an instrumented package and tests it.
 # -S keeps the editable install from shadowing it. Python itself leaks by design.

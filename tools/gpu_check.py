@@ -163,7 +163,7 @@ class Check:
         if self.backend == "cutlass" and not libraries:
             code = re.findall(r"sm_\d+", self.log.read_text())[-1]
             architecture = "sm_90a" if code == "sm_90" else code
-            options |= {"CUTLASS": "ON", "NVIDIA_ARCHITECTURES": architecture}
+            options |= {"CUTLASS": "ON", "SIMULATOR": "OFF", "NVIDIA_ARCHITECTURES": architecture}
         shutil.copytree(ROOT / "python", self.site)
         version = read_toml(ROOT / "pyproject.toml")["project"]["version"]
         (about := self.site / f"genai_ops-{version}.dist-info").mkdir()

@@ -17,6 +17,8 @@ from tools.fetch import GitError, fetch
 from tools.rows import ROOT, TableError
 from tools.sources import TOOLCHAINS
 
+_CONDA_FORGE = ("--quiet", "--yes", "--channel", "conda-forge")
+
 
 def run(*command: str | Path) -> None:
     print("+", *command, file=sys.stderr, flush=True)
@@ -75,6 +77,18 @@ def unpack(pin: dict[str, str], target: Path, part: str = "include/") -> None:
         (Path(scratch) / pin["path_in_package"]).rename(target)
 
 
+def _take_from_conda_forge(pin: dict[str, Any], tree: Path) -> None:
+    """Only the headers that the pinned revision has too, so that both have one hash."""
+    prefix = tree.with_name("prefix")
+    run("micromamba", "create", *_CONDA_FORGE, "--prefix", prefix, "--no-deps", pin["conda_forge"])
+    extras = {prefix / "include" / name for name in pin.get("not_in_revision", ())}
+    shutil.copytree(
+        prefix / "include",
+        tree / "include",
+        ignore=lambda folder, names: [name for name in names if Path(folder, name) in extras],
+    )
+
+
 def provide_headers(library: str, root: Path = ROOT) -> None:
     pin, source = sources.pins(root)[library], sources.find(library, root=root)
     if source and source.is_pinned:
@@ -86,11 +100,16 @@ def provide_headers(library: str, root: Path = ROOT) -> None:
         print(f"The pinned {library} is no revision's. Name its folder in CK_DIR or CUTLASS_DIR.")
         return
     with tempfile.TemporaryDirectory(dir=root / TOOLCHAINS.name) as scratch:
-        clone = Path(scratch, "clone")
-        found = fetch(library, pin["url"], pin["revision"], clone, pin.get("subdirectory", ""))
-        tree = clone / found.subdirectory
+        tree = folder = Path(scratch, "tree")
+        if "conda_forge" in pin and shutil.which("micromamba"):
+            origin = pin["conda_forge"]
+            _take_from_conda_forge(pin, tree)
+        else:
+            origin = f"{pin['revision']} of {pin['url']}"
+            found = fetch(library, pin["url"], pin["revision"], folder, pin.get("subdirectory", ""))
+            tree = folder / found.subdirectory
         if sources.hash_headers(tree) != pin["headers_sha256"]:
-            sys.exit(f"{pin['revision']} of {pin['url']} has other headers than pins.toml records")
+            sys.exit(f"{origin} has other headers than pins.toml records")
         shutil.rmtree(tree / ".git", ignore_errors=True)
         tree.rename(sources.snapshot(library, pin["headers_sha256"], root))
 
@@ -103,7 +122,7 @@ def install_runtime(packages: list[str]) -> None:
         sys.exit(
             "micromamba is missing; install it (https://mamba.readthedocs.io), or a recent ROCm"
         )
-    options = ["--quiet", "--yes", "--prefix", str(prefix), "--channel", "conda-forge"]
+    options = [*_CONDA_FORGE, "--prefix", str(prefix)]
     run("micromamba", "create", *options, packages[0])
     # The device libraries ask for a compiler of their own, which we do not use.
     run("micromamba", "install", *options, "--no-deps", *packages[1:])

@@ -226,3 +226,39 @@ def test_a_released_ck_tile_stands_for_the_nearest_one(path, released, now):
     assert backend.tuned == {PROBLEM: successor}
     cache.record(SCOPE, "another problem", names[0], names)
     assert json.loads(path.read_text())["devices"][SCOPE.device][SCOPE.pin][PROBLEM] == successor
+
+
+RELEASED_AND_KEPT = (
+    "rowwise_16x64x128_1x1_pingpong_swapped",
+    "rowwise_64x64x128_1x2_pingpong_swapped",
+    "rowwise_128x128x128_2x1_pingpong_fast",
+    "rowwise_128x128x128_2x1_cooperative",
+    "blockwise_16x128x128_1x1_cooperative_swapped",
+    "blockwise_128x128x128_1x2_cooperative",
+    "weight_only_128x128x64_1x1_cooperative_swapped",
+    "bf16_64x64x64_1x1_pingpong_swapped",
+    "bf16_128x128x64_2x1_pingpong",
+    "int8_128x128x128_1x2_pingpong",
+)
+
+
+@pytest.mark.parametrize(
+    ("released", "now"),
+    [
+        (
+            "rowwise_grouped_16x128x128_1x1_pingpong_swapped",
+            "rowwise_16x64x128_1x1_pingpong_swapped",
+        ),
+        ("rowwise_grouped_128x128x128_1x2_cooperative", "rowwise_128x128x128_2x1_cooperative"),
+        ("blockwise_grouped_128x128x128_1x2_cooperative", "blockwise_128x128x128_1x2_cooperative"),
+        ("bf16_grouped_64x128x64_1x1_pingpong", "bf16_128x128x64_2x1_pingpong"),
+        *[(name, name) for name in RELEASED_AND_KEPT],
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_released_cutlass_tile_stands_for_the_nearest_one(path, released, now):
+    names = [row.name for row in tables.cutlass_tiles()]
+    backend = SimpleNamespace(choices=" ".join(f"{name}_split2 {name}" for name in names))
+    cache.record(SCOPE, PROBLEM, released, [released])
+    tuning_cache.load_into(backend, SCOPE)
+    assert backend.tuned == {PROBLEM: now}

@@ -39,7 +39,7 @@ def architecture_of(backend):
 
 
 def forms_of(row):
-    """A CK row also runs its family's grouped ops."""
+    """A row also runs its family's grouped ops. Those of blockwise are part of its own form."""
     return [row.family, *[f"{row.family}_grouped"] * (row.family in ("rowwise", "bf16"))]
 
 
@@ -103,7 +103,7 @@ def check_family(family, m, n, k, stored="guarded", check_op=check_op):
         blocks = powers_of_two(m, ceil_div(k, 64)), powers_of_two(ceil_div(n, 5), ceil_div(k, 64))
         check("f8f8bf16_blockwise", x, w, *blocks, 1, 5, 64)
     else:
-        assert family.startswith("blockwise")
+        assert family == "blockwise"
         along, down = ceil_div(k, 128), ceil_div(n, 128)
         check("f8f8bf16_groupwise", x, w, powers_of_two(along, m), powers_of_two(along, down))
         blocks = powers_of_two(2 * m, along), powers_of_two(4, along, down)

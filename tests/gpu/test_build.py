@@ -90,6 +90,7 @@ def edit(path, old, new):
         (TILES, "mfma = 32", "mfma = ", r"gfx942\.toml: Invalid value \(at line \d+"),
         (TILES, "# CK", "#" * 2**20, "the file is over"),
         (HOPPER, "swap = true", "swap = false", "M is 16, but must be a multiple of 64"),
+        (HOPPER, "cluster = [1, 2]", "cluster = [2, 2]", "a cluster has 1 or 2 blocks"),
         (HOPPER, "swap = true", "swap = 1", "swap is 1, but must be one of"),
         (HOPPER, "[[int8]]", "[[int8]]\nfast_accum = true", "fast_accum is True"),
         (HOPPER, "[[int8]]", "[[int8]]\nexhaustive = true", "needs a row that takes any problem"),
@@ -129,8 +130,9 @@ def test_where_a_library_comes_from(checkout, tmp_path, library):
 
     pin = sources.pins()[library]
     assert origin() is None
-    small_tree(sources.unpacked(pin, checkout / ".toolchains"), library)
-    assert origin() == f"the package {pin['package']}"
+    if "package" in pin:
+        small_tree(sources.unpacked(pin, checkout / ".toolchains"), library)
+        assert origin() == f"the package {pin['package']}"
     small_tree(checkout / "third_party" / library, library)
     assert origin() == "the submodule"
     assert origin(small_tree(tmp_path / "mine", library)) == f"the folder {tmp_path / 'mine'}"

@@ -30,9 +30,9 @@ def rocm_torch(monkeypatch):
             "get_device_properties": lambda i: SimpleNamespace(
                 name="GPU", gcnArchName=architectures[i]
             ),
-            "current_stream": lambda device: SimpleNamespace(cuda_stream=70 + device.index),
         }.items():
             monkeypatch.setattr(torch.cuda, name, function)
+        monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda i: 70 + i, raising=False)
 
     return pretend
 

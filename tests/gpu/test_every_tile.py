@@ -40,14 +40,14 @@ def the_gpu():
 if torch.cuda.is_available():
     BACKEND, ARCHITECTURE, GPU_UNITS = the_gpu()
     OWN = [(row, row.name) for architecture, row in TILES if architecture == ARCHITECTURE]
-    OWN += [(row, f"{name}_split2") for row, name in OWN if BACKEND == "ck" and row.tile[0] <= 64]
+    OWN += [(row, f"{name}_split2") for row, name in OWN if row.tile[0] <= 64]
     OWN += [(row, "portable") for row in cutlass_tiles() if BACKEND == "cutlass"]
 
     @pytest.mark.parametrize(("row", "kernel"), OWN, ids=row_id)
     def test_on_this_gpu(row, kernel):
         with genai_ops.use_backend(BACKEND), torch.device("cuda"), use_kernel(kernel):
             assert kernel in LIBRARIES[BACKEND].loaded.choices.split()
-            for form in forms_of(row) if BACKEND == "ck" else [row.family]:
+            for form in forms_of(row):
                 check_family(form, *larger_than_the_device(row, GPU_UNITS))
 
 else:
@@ -69,13 +69,10 @@ else:
             check_family(row.family, m, n, k, check_op=launch)
         assert any(launched)
 
-    @pytest.mark.parametrize("architecture", UNITS)
+    @pytest.mark.parametrize("architecture", architectures("ck"))
     def test_such_a_problem_is_exact_in_the_simulator(simulated_as, architecture):
         backend = simulated_as(architecture)
-        is_hopper = architecture == "sm_90a"
-        rows = cutlass_tiles() if is_hopper else ck_tiles(architecture)
-        family = "rowwise_grouped" if is_hopper else "rowwise"  # CK's rows also run groups.
-        row = next(row for row in rows if row.family == family)
+        row = next(row for row in ck_tiles(architecture) if row.family == "rowwise")
         with use_kernel(row.name):
             check_family("rowwise_grouped", *larger_than_the_device(row, SIMULATED_UNITS))
         assert row.name in units_run(backend)

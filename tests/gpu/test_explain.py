@@ -1,7 +1,5 @@
 """`explain` tells what a call launches, and the selector follows the device."""
 
-import ctypes
-
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
@@ -13,17 +11,17 @@ from genai_ops.explaining import calls
 from genai_ops.nn import ALL_RECIPES
 from genai_ops.runtime.backends import LIBRARIES
 from gpu.problems import architecture_of
-from simulated import only_recording, units_run
+from simulated import last_blocks, only_recording, units_run
 from support import BF16, table_rows
 
-GPUS = ("gfx942", "gfx950", "sm_90a", "sm_80")
+GPUS = ("gfx942", "gfx950", "sm_90a", "sm_80", "sm_89")
 LAYERS = dict(zip(ALL_RECIPES, calls.LAYERS, strict=True))
 
 
 @pytest.fixture(params=[*GPUS, "cpu", "generic", "amx"])
 def arch(request, simulated_as):
     if request.param in GPUS:
-        simulated_as(request.param.replace("sm_80", "sm_90a"))  # It skips what was not built.
+        simulated_as(request.param)  # It skips what was not built.
     return request.param
 
 
@@ -50,8 +48,7 @@ def test_it_agrees_with_the_simulator(simulator, op, shape):
     units = units_run(simulator)
     assert found.kernel in units
     assert ("copies" in units) == (found.copies > 0)
-    last_blocks = ctypes.CDLL(str(library.path)).genai_ops_sim_last_blocks
-    assert last_blocks(found.kernel.encode()) == found.blocks
+    assert last_blocks(simulator, found.kernel) == found.blocks
 
 
 def test_it_runs_nothing(simulator):
@@ -77,8 +74,8 @@ def test_copies_split_k_and_warnings(simulated_as):
     ragged = explain(genai_ops.f8f8bf16_rowwise, (8, 2048, 1001), "gfx942")
     assert (ragged.steps[:2], ragged.copies, ragged.launches) == (("copy x", "copy w"), 2, 3)
     assert "K is not a multiple of 16" in ragged.warnings[0]
-    split = explain("i8i8bf16", (4, 64, 1000), "sm_80", split_k=3)
-    assert (split.kernel, split.split_k, split.steps[-1]) == ("portable", 3, "reduce split K")
+    split = explain("i8i8bf16", (4, 64, 1520), "sm_80", split_k=3)
+    assert (split.steps, split.split_k) == (("decode",), 3)
 
 
 def test_the_cpus_kernels():

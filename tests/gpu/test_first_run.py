@@ -1,36 +1,23 @@
 """What would otherwise show only on a real GPU: contexts, graphs, errors and slow paths."""
 
-import ctypes
 import re
+import shutil
 import subprocess
 import warnings
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 import genai_ops
+from genai_ops import explain
 from genai_ops._backends import LIBRARIES
 from genai_ops._libraries import NvidiaLibrary, SimulatedLibrary
-from gpu.problems import call, cutlass_tiles, empty
-from simulated import BUILD, only_recording, units_run
+from gpu.problems import call, empty
+from simulated import A100, B200, BUILD, H100, L40S, last_blocks, only_recording, units_run
 from support import BF16, ROOT, check_op, integers, run_python
-
-H100, A100, B200 = range(3)
-
-
-@pytest.fixture
-def nvidia(simulated_as, monkeypatch):
-    def switch(device):
-        monkeypatch.setattr(SimulatedLibrary, "place", lambda *_: (device, 0))
-        return simulated_as("sm_90a")
-
-    return switch
-
-
-def last_blocks(backend, unit):
-    return ctypes.CDLL(str(LIBRARIES[backend].path)).genai_ops_sim_last_blocks(unit.encode())
 
 
 def warnings_of(backend, action):
@@ -40,54 +27,53 @@ def warnings_of(backend, action):
     return " ".join(str(each.message) for each in caught)
 
 
-@pytest.mark.parametrize(
-    ("device", "m", "reason"),
-    [
-        (H100, 1, ""),
-        (H100, 512, ""),
-        (A100, 1, ""),
-        (A100, 512, "only Hopper has a fast one"),
-        (B200, 1, "newer than Hopper"),
-        (B200, 512, "newer than Hopper"),
-    ],
-)
-def test_a_gpu_without_a_fast_kernel_is_told(nvidia, device, m, reason):
-    said = warnings_of(nvidia(device), lambda: call("rowwise", m, 4096, 4096))
-    assert (reason in said, bool(said)) == (True, bool(reason))
+@pytest.mark.parametrize("device", [H100, A100, L40S])
+@pytest.mark.parametrize("m", [1, 512])
+def test_a_gpu_with_kernels_of_its_own_is_told_nothing(nvidia, device, m):
+    assert not warnings_of(nvidia(device), lambda: call("rowwise", m, 4096, 4096))
+
+
+def test_a_gpu_without_a_fast_kernel_is_told_once(nvidia, monkeypatch, tmp_path):
+    backend = nvidia(B200)
+    fresh = shutil.copy(LIBRARIES[backend].path, tmp_path)
+    monkeypatch.setitem(LIBRARIES, backend, SimulatedLibrary(Path(fresh), "cpu", device=B200))
+    said = [warnings_of(backend, partial(call, "rowwise", m, 4096, 4096)) for m in (1, 1, 512)]
+    assert "newer than Hopper" in said[0]
+    assert said[1:] == ["", ""]
+    for _ in range(2):
+        assert "newer than Hopper" in explain("Fp8Linear", (1, 4096, 4096), "sm_100").warnings[0]
 
 
 @pytest.mark.parametrize("device", [H100, A100])
 def test_num_sms_bounds_the_grid(nvidia, device):
-    backend, sizes = nvidia(device), torch.tensor([70, 0, 130])
-    (row,) = (row.name for row in cutlass_tiles() if row.family == "bf16_grouped")
-    x, w = integers(200, 32, dtype=BF16), integers(3, 520, 32, dtype=BF16)
+    backend, sizes = nvidia(device), torch.tensor([270, 0, 530])
+    x, w = integers(800, 32, dtype=BF16), integers(3, 520, 32, dtype=BF16)
     blocks = {}
-    for num_sms in (None, 1, 4, 10**6):
+    for num_sms in (None, 1, 4, 5, 10**6):
         check_op("bf16bf16bf16_grouped_stacked", x, w, sizes, None, num_sms)
-        blocks[num_sms] = last_blocks(backend, row if device == H100 else "portable")
+        (unit,) = units_run(backend) - {"table", "copies"}
+        blocks[num_sms] = last_blocks(backend, unit)
     assert (blocks[1], blocks[4], blocks[10**6]) == (1, 4, blocks[None])
-    assert blocks[None] > 4
+    assert blocks[5] in (4, 5)  # In whole clusters.
+    assert blocks[None] > 5
 
 
-def int8_gemm(m, split_k):
-    x, w = empty(m, 1024, dtype=torch.int8), empty(64, 1024, dtype=torch.int8)
-    return lambda: genai_ops.i8i8bf16(x, w, 1.0, split_k)
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+@pytest.mark.parametrize("m", [3, 200])
+@pytest.mark.filterwarnings("error")
+def test_split_k_runs_slices_side_by_side(simulated_as, arch, m):
+    backend = simulated_as(arch)
+    x, w = (torch.randint(-128, 128, (rows, 1536)).to(torch.int8) for rows in (m, 70))
+    for split_k in (2, 3, 6):
+        units_run(backend)
+        check_op("i8i8bf16", x, w, 0.01, split_k)
+        found = explain("i8i8bf16", (m, 70, 1536), arch, split_k=split_k)
+        assert (found.split_k, units_run(backend)) == (split_k, {found.kernel})
+        assert last_blocks(backend, found.kernel) == found.blocks
+    check_op("i8i8bf16", x, w, 0.01, 1000)  # More slices than there are steps.
 
 
-def test_split_k_runs_slices_side_by_side(nvidia, monkeypatch):
-    backend, real, sizes = nvidia(H100), torch.Tensor.new_empty, []
-
-    def new_empty(*args, **kwargs):
-        sizes.append((tensor := real(*args, **kwargs)).shape)
-        return tensor
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
-    assert not warnings_of(backend, int8_gemm(3, 4))
-    assert sizes == [(3, 64), (4 * 3 * 64 * 4,)]  # The result, and four slices of int32 sums.
-
-
-def test_an_option_that_a_kernel_cannot_follow_is_not_silent(nvidia, simulated_as):
-    assert "split_k is not used" in warnings_of(nvidia(H100), int8_gemm(512, 4))
+def test_an_option_that_a_kernel_cannot_follow_is_not_silent(simulated_as):
     backend, x = simulated_as("gfx942"), empty(4, 64, dtype=BF16)
     assert "num_sms is not used" in warnings_of(
         backend,
@@ -134,14 +120,10 @@ def test_capture_is_looked_for_on_the_tensors_device(monkeypatch):
     ]
 
 
-def test_cutlass_leaves_cudas_error_to_be_reported(nvidia):
-    nvidia(H100)
-    for row in cutlass_tiles():
-        symbols = subprocess.check_output(
-            ["nm", "-uC", BUILD / f"units/cuda/{row.name}.o"], text=True
-        )
-        assert "cudaGetLastError" not in symbols
-        assert ("cudaPeekAtLastError" in symbols, "fail_launch" in symbols) == (True, True)
+def test_a_failed_launch_gives_cudas_reason(nvidia):
+    nvidia(99)
+    with pytest.raises(RuntimeError, match=r"the GPU runtime says: .*there is no such device"):
+        call("rowwise", 1, 64, 128)
 
 
 def test_a_call_binds_its_own_context_and_makes_no_other(nvidia, tmp_path):

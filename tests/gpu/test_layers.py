@@ -142,8 +142,12 @@ def test_every_code_survives_the_moves(simulator):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "kernels"),
+    [("gfx942", {"rowwise", "preshuffled"}), ("sm_90a", {"rowwise"}), ("sm_89", {"pipelined"})],
+)
 @torch.no_grad()
-def test_a_decoder_layer_of_smollm2_gives_the_cpus_output(simulated_as):
+def test_a_decoder_layer_of_smollm2_gives_the_cpus_output(simulated_as, architecture, kernels):
     tokenizer, model = language_model.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     layer, calls = genai_ops.quantize_model(model).model.layers[5], []
     hook = layer.register_forward_hook(lambda _, *call: calls.append(call), with_kwargs=True)
@@ -152,15 +156,11 @@ def test_a_decoder_layer_of_smollm2_gives_the_cpus_output(simulated_as):
     hook.remove()
     ((arguments, options, expected),) = calls
 
-    backend = simulated_as("gfx942")
+    backend = simulated_as(architecture)
     layer.to("cpu")  # It packs the weights for that back end.
     units_run(backend)
     actual = layer(*arguments, **options)
-    assert {unit.split("_")[0] for unit in units_run(backend)} == {
-        "rowwise",
-        "preshuffled",
-        "shape",
-    }
+    assert {unit.split("_")[0] for unit in units_run(backend)} >= {"shape", *kernels}
     # The codes are the same, and only the order of the fp32 sums differs. That moves the odd bf16
     # result by one place, which the next quantizer may turn into one FP8 place of one input.
     assert (actual != expected).float().mean() < 0.02

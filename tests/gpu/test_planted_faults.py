@@ -1,10 +1,7 @@
-"""The simulator catches faults. Each test rebuilds a part with one, and relinks the library."""
+"""The AMD simulator catches faults. Each test rebuilds a part with one, and relinks the library."""
 
 import re
-import subprocess
-import sys
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 
@@ -12,6 +9,7 @@ import genai_ops
 from genai_ops._backends import LIBRARIES
 from genai_ops._libraries import SimulatedLibrary
 from gpu.problems import check_family, check_instance, ck_tiles
+from gpu.rebuilding import changed_copy, run_again
 from simulated import BUILD, units_run
 from support import ROOT
 from tools.generate import ck_sources
@@ -24,17 +22,6 @@ BARRIER = re.compile(r"^.*call void @llvm\.amdgcn\.s\.barrier\(\).*\n", re.M)
 
 def tile(family, index):
     return [row for row in ck_tiles("gfx942") if row.family == family][index]
-
-
-def run_again(target, replacements):
-    """Runs the build's own command for `target`, with some of its text replaced."""
-    ninja = Path(sys.executable).with_name("ninja")
-    command = subprocess.check_output([ninja, "-t", "commands", "-s", target], cwd=BUILD, text=True)
-    command = re.sub(r" -MD -MT \S+ -MF \S+| -Wl,--dependency-file=\S+", "", command)
-    for old, new in replacements.items():
-        assert old in command
-        command = command.replace(old, str(new))
-    subprocess.run(command, shell=True, cwd=BUILD, check=True)
 
 
 @pytest.fixture
@@ -86,11 +73,7 @@ def test_every_family_falls_back_when_its_instances_are_excluded(relinked, tmp_p
 )
 def test_a_fault_in_the_arguments(check_with, tmp_path, changes):
     source = ROOT / "ck_ops/backend.cpp"
-    text = source.read_text()
-    for old, new in changes.items():
-        assert text.count(old) == 1
-        text = text.replace(old, new)
-    (planted := tmp_path / source.name).write_text(text)
+    planted = changed_copy(source, tmp_path, changes)
     original = "ck_ops/CMakeFiles/ck_host_gfx942.dir/backend.cpp.o"
     run_again(original, {str(source): planted, original: tmp_path / "planted.o"})
     with pytest.raises(AssertionError, match="not equal") if changes else nullcontext():

@@ -47,7 +47,7 @@ class Library:
         """The real library and the simulated one, within a build folder."""
         if self is CK:
             return [f"ck_ops/libck_{kind}_{architecture}.so" for kind in ("ops", "sim")]
-        return ["cutlass_ops/libcutlass_ops.so", "tests/native/libsim_sm90.so"]
+        return ["cutlass_ops/libcutlass_ops.so", "cutlass_ops/libcutlass_sim_sm90.so"]
 
     def code_object(self, instance: str) -> str:
         return f"units/{instance}.hsaco" if self is CK else f"units/cuda/{Path(instance).name}.o"
@@ -66,7 +66,7 @@ CK = Library(
 CUTLASS = Library(
     "cutlass",
     "cutlass",
-    {"sm_90a": "sim-sm90"},
-    "tests/gpu/test_cutlass.py::test_each_instances_arguments_address_the_right_elements",
+    {"sm_90a": "cutlass-sim-sm90"},
+    "tests/gpu/test_cutlass.py::test_each_instance_on_more_tiles_than_the_device_takes",
 )
 LIBRARIES = {library.name: library for library in (CK, CUTLASS)}

@@ -14,51 +14,41 @@ from torch import Tensor
 
 import genai_ops
 from genai_ops.runtime.atomic import write_atomically
-from genai_ops.runtime.backends import LIBRARIES, use_kernel
-from genai_ops.runtime.libraries import GPU_FOLDER, SimulatedLibrary
+from genai_ops.runtime.backends import use_kernel
 from tools.bump import library
 from tools.rows import ROOT
 
 
 def result_of(family: str, m: int, n: int, k: int) -> Tensor:
     torch.manual_seed(0)
-    x, w = torch.randn(m, k), torch.randn(2, n, k)
+    x, w = torch.randn(m, k), torch.randn(n, k)
     xq, wq = x.to(genai_ops.default_fp8()), w.to(genai_ops.default_fp8())
-    sizes, x_scale, w_scale = torch.tensor([m - 3, 3]), torch.rand(m), torch.rand(2, n)
+    x_scale, w_scale = torch.rand(m), torch.rand(n)
     along, down = k // 128, -(-n // 128)
     match family:
         case "rowwise":
-            return genai_ops.f8f8bf16_rowwise(xq, wq[0], x_scale, w_scale[0], torch.randn(n))
-        case "rowwise_grouped":
-            return genai_ops.f8f8bf16_rowwise_grouped_stacked(xq, wq, x_scale, w_scale, sizes)
+            return genai_ops.f8f8bf16_rowwise(xq, wq, x_scale, w_scale, torch.randn(n))
         case "preshuffled":
-            shuffled = genai_ops.ck_preshuffle(wq[0])
-            return genai_ops.f8f8bf16_rowwise_preshuffle(xq, shuffled, x_scale, w_scale[0])
+            shuffled = genai_ops.ck_preshuffle(wq)
+            return genai_ops.f8f8bf16_rowwise_preshuffle(xq, shuffled, x_scale, w_scale)
         case "blockwise":
             scales = torch.rand(along, m), torch.rand(along, down)
-            return genai_ops.f8f8bf16_groupwise(xq, wq[0], *scales)
-        case "blockwise_grouped":
-            scales = torch.rand(m, along), torch.rand(2, along, down)
-            return genai_ops.f8f8bf16_groupwise_grouped(xq, wq, *scales, sizes)
+            return genai_ops.f8f8bf16_groupwise(xq, wq, *scales)
         case "f32":
             scales = torch.rand(m, 2 * along), torch.rand(n, 2 * along)
-            return genai_ops.f8f8bf16_blockwise(xq, wq[0], *scales, 1, 1, 64)
+            return genai_ops.f8f8bf16_blockwise(xq, wq, *scales, 1, 1, 64)
         case "weight_only":
-            return genai_ops.bf16f8bf16_rowwise(x.bfloat16(), wq[0], w_scale[0])
+            return genai_ops.bf16f8bf16_rowwise(x.bfloat16(), wq, w_scale)
         case "bf16":
-            return genai_ops.bf16bf16bf16(x.bfloat16(), w[0].bfloat16())
-        case "bf16_grouped":
-            return genai_ops.bf16bf16bf16_grouped_stacked(x.bfloat16(), w.bfloat16(), sizes)
+            return genai_ops.bf16bf16bf16(x.bfloat16(), w.bfloat16())
         case "int8":
-            return genai_ops.i8i8bf16((20 * x).to(torch.int8), (20 * w[0]).to(torch.int8), 0.37)
+            return genai_ops.i8i8bf16((20 * x).to(torch.int8), (20 * w).to(torch.int8), 0.37)
     raise ValueError(f"{__file__} has no problem for the family {family}")
 
 
 def main() -> None:
     name, backend, file, *instances = sys.argv[1:]
     rows, results = library.LIBRARIES[name].instances(ROOT), {}
-    path = GPU_FOLDER / f"lib{backend.replace('-', '_')}.so"
-    LIBRARIES.setdefault(backend, SimulatedLibrary(path, "cpu"))
     for instance in instances:
         row = rows[instance]
         with genai_ops.use_backend(backend), use_kernel(row.name):

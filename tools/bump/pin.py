@@ -34,7 +34,8 @@ def _new_pins(text: str, library: Library, candidate: Candidate, excluded: dict[
         entry = {"url": revision.url, "revision": revision.commit}
         entry |= {"subdirectory": revision.subdirectory} if revision.subdirectory else {}
     if candidate.headers_sha256 == old["headers_sha256"]:
-        entry |= {key: old[key] for key in ("package", "path_in_package") if key in old}
+        of_a_package = ("package", "path_in_package", "conda_forge", "not_in_revision")
+        entry |= {key: old[key] for key in of_a_package if key in old}
     if not revision and (candidate.headers_sha256 != old["headers_sha256"] or old.get("patched")):
         entry["patched"] = True
     entry["headers_sha256"] = candidate.headers_sha256

@@ -129,8 +129,6 @@ def _numerics(report: Report) -> Iterator[str]:
     yield "## Numerics"
     suite = "Each instance's test" + " and the contract suite" * (not report.only)
     yield f"{suite} ran on {', '.join(map(code, report.backends))}."
-    if "sim-sm90" in report.backends:
-        yield "That back end checks CUTLASS's arguments. **It does not run CUTLASS's kernels.**"
     counts = ((side, each.count, len(each.failures)) for side, each in report.tests.items())
     yield _table(("pin", "tests", "failed"), counts)
     failures = (

@@ -23,7 +23,7 @@ from tools.tables import why_excluded
 
 _BUILT_FROM = (
     "CMakeLists.txt", "cmake/", "core/", "ck_ops/", "cutlass_ops/", "gpu_ops/", "gpu_sim/",
-    "tests/native/", "third_party/pins.toml", "tools/generate.py", "tools/probe.py",
+    "third_party/pins.toml", "tools/generate.py", "tools/probe.py",
     "tools/architectures.py", "tools/rows.py", "tools/tables.py",
 )  # fmt: skip
 _PINS = "third_party/pins.toml"
@@ -141,12 +141,10 @@ class Side:
         return "".join(self.lines_of(*command))
 
     def configure(self) -> None:
-        options: dict[str, object] = {"CUTLASS": "OFF", "WERROR": "OFF", "CK": "ON"}
+        options: dict[str, object] = {"CK": "OFF", "CUTLASS": "OFF", "WERROR": "OFF"}
+        options |= {self.library.title: "ON", f"{self.library.title}_DIR": self.tree}
         if self.library is CK:
-            options |= {"CK_DIR": self.tree, "AMD_ARCHITECTURES": ",".join(CK.simulators)}
-        else:  # What stands in for a GPU is built with the simulator.
-            ck = sources.find(CK.pin, root=self.root)
-            options |= {"CK_DIR": ck.path if ck else "", "CUTLASS": "ON", "CUTLASS_DIR": self.tree}
+            options["AMD_ARCHITECTURES"] = ",".join(CK.simulators)
         flags = ["-GNinja", f"-DPython_EXECUTABLE={sys.executable}"]
         flags += [f"-DGENAI_OPS_{name}={value}" for name, value in options.items()]
         output = self.run("cmake", "-S", self.source, "-B", self.build, *flags)

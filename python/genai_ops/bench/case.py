@@ -74,6 +74,8 @@ class Case:
     """Peers that are only a yardstick, and give no result."""
     linear: Callable[[], Run] | None = None
     """The same product by `F.linear`, for when that is not among the peers that run."""
+    times_the_host: bool = False
+    """On a GPU, the time to make a call, and not that of its kernels."""
 
 
 class NotMeasured(Exception):

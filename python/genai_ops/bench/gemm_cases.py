@@ -5,13 +5,14 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import genai_ops
-from genai_ops.bench.case import Case, NotMeasured, Run, Shape, Work, relative_error
+from genai_ops.bench.case import Case, Run, Shape, Work, relative_error
 from genai_ops.bench.devices import Device
 from genai_ops.bench.operands import Operands, spread, tiled
 from genai_ops.bench.peers import aiter_block_scaled, dense_peers, plain_linear
@@ -180,6 +181,14 @@ def grouped_stacked(work: Work, device: Device, form: str) -> Case:
             lambda w, ends: torch._grouped_mm(o.x.bf16, w.mT, ends), o.w.bf16, True
         )
     }
+    if device.backend != "cpu" and form == "rowwise":
+        scales = o.x.scale, o.w.scale.view(experts, n)
+
+        def scaled(w: Tensor, ends: Tensor) -> Tensor:
+            options: Any = {"out_dtype": BF16, "use_fast_accum": True}
+            return torch._scaled_grouped_mm(o.x.q, w.mT, *scales, ends, **options)
+
+        peers["torch._scaled_grouped_mm"] = lambda: routed(scaled, o.w.q, True)
     if device.backend == "cpu":  # A GPU would have to wait for the sizes.
         peers["a loop of F.linear bf16"] = lambda: routed(loop, o.w.bf16)
     size = 2 if form == "bf16" else 1
@@ -195,9 +204,12 @@ def grouped_stacked(work: Work, device: Device, form: str) -> Case:
 
 def call_overhead(work: Work, device: Device) -> Case:
     """Warm operands, for a shape so small that only the way to the kernel counts."""
-    if device.backend != "cpu":
-        raise NotMeasured("a graph leaves out the cost of a call")
     o = Operands(work.shape, device)
     ours = partial(genai_ops.f8f8bf16_rowwise, o.x.q, o.w.q, o.x.scale, o.w.scale)
+    if device.backend != "cpu":
+        scales = o.x.scale[:, None], o.w.scale[None]
+        theirs = partial(torch._scaled_mm, o.x.q, o.w.q.T, *scales, out_dtype=BF16)
+        peers: dict[str, Callable[[], Run]] = {"torch._scaled_mm": lambda: theirs}
+        return replace(_case(o, ours), peers=peers, linear=None, is_warm=True, times_the_host=True)
     addmm = partial(torch.addmm, torch.zeros(work.shape.n), o.x.bf16.float(), o.w.bf16.float().T)
     return replace(_case(o, ours), peers={"torch.addmm fp32": lambda: addmm}, is_warm=True)

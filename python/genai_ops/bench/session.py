@@ -136,7 +136,8 @@ class Session:
                 )
             found["contenders"][name] = {"error": error}
             copies = device.copies(case.cold_bytes)
-            self.timers[name] = run if case.unit == "B" else device.timer(run, copies)
+            clock = Device(device.backend) if case.times_the_host else device
+            self.timers[name] = run if case.unit == "B" else clock.timer(run, copies)
 
         loaded.notes_problems = True
         try:

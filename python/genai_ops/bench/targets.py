@@ -76,14 +76,21 @@ def _bucketize(thread_counts: list[int]) -> Iterator[Work]:
 
 
 def _on_a_gpu(_: list[int]) -> Iterator[Work]:
-    llama = partial(Work, target=0.95, series="Llama 3 70B", series_target=1.0)
+    llama = partial(Work, target=0.95, series="Llama 3 70B", series_target=1.05)
     for label, shape, _groups in shapes.preset("llama3-70b", [1, 16, 128, 1024, 8192]):
         yield llama("f8f8bf16_rowwise", shape, 1, against="torch._scaled_mm", label=label)
+    for op, m in product(("f8f8bf16_rowwise", "bf16f8bf16_rowwise"), (1, 16)):
+        yield Work(op, Shape(m, 28672, 8192), 1, against="memory", target=0.8)
+    yield Work("call-overhead", Shape(16, 64, 128), 1, against="torch._scaled_mm", target=1.0)
+    experts = partial(Work, groups=32, against="torch._scaled_grouped_mm", target=1.1)
+    for m in (64, 1024, 8192):
+        yield experts("f8f8bf16_rowwise_grouped_stacked", Shape(m, 3072, 4096), 1)
     dense = ("Fp8Linear", "bf16f8bf16_rowwise", "bf16bf16bf16", "f8f8bf16_groupwise")
     for op, m in product(dense, (1, 128, 8192)):
         yield Work(op, Shape(m, 8192, 8192), 1, against="F.linear bf16")
-    fp8_grouped = ("f8f8bf16_rowwise_grouped_stacked", "f8f8bf16_groupwise_grouped")
-    for op, m in product((*fp8_grouped, "bf16bf16bf16_grouped_stacked"), (64, 8192)):
+    for op, m in product(
+        ("f8f8bf16_groupwise_grouped", "bf16bf16bf16_grouped_stacked"), (64, 8192)
+    ):
         yield Work(op, Shape(m, 3072, 4096), 1, groups=32)
     for op in ("tbe-int8", "tbe-int8-nobag"):
         yield Work(op, Shape(4096, 500_000, 128), 1, indices="uniform")

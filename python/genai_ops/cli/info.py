@@ -49,7 +49,7 @@ def run(_: argparse.Namespace) -> int:
         lines[f"{label} compiler"] = record["compiler"]
     for index in range(torch.cuda.device_count() if torch.version.cuda else 0):
         gpu = torch.cuda.get_device_properties(index)
-        kernels = "CUTLASS's" if (gpu.major, gpu.minor) == (9, 0) else "the slower, portable"
+        kernels = "CUTLASS's" if (gpu.major, gpu.minor) == (9, 0) else "the portable"
         lines[f"NVIDIA device {index}"] = (
             f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} multiprocessors; "
             f"takes {kernels} GEMMs"

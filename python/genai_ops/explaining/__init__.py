@@ -109,11 +109,7 @@ def explain(
 
 
 def _summary(steps: list[Step], warnings: list[str]) -> Explanation:
-    def rank(step: Step) -> tuple[bool, bool, int]:
-        """CUTLASS leaves only an edge of a GEMM to the portable kernel."""
-        return any(step.tile), step.kernel != "portable", step.blocks
-
-    main = max(reversed(steps), key=rank)
+    main = max(reversed(steps), key=lambda step: (any(step.tile), step.blocks))
     own = [step for step in steps if step.kernel == main.kernel]
     return Explanation(
         kernel=main.kernel,

@@ -106,7 +106,8 @@ class GpuLibrary(Library):
 
     def place(self, device: torch.device) -> tuple[int, int]:
         """The device's number, and torch's current stream there."""
-        return device.index, torch.cuda.current_stream(device).cuda_stream
+        # The public function makes a Stream object, which takes about as long as a launch.
+        return device.index, torch._C._cuda_getCurrentRawStream(device.index)
 
     def can_wait(self, device: torch.device) -> bool:
         """Whether no graph is being captured on that stream."""

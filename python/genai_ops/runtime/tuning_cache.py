@@ -57,11 +57,17 @@ def _read() -> Devices:
 
 
 def _successor(choice: str, known: list[str]) -> str:
-    """CK's tiles once had a width of store in their names. Each stands for its family's nearest."""
-    old = re.fullmatch(r"(\w+?)(?:_grouped)?_(\d{1,4})x(\d{1,4})x(\d{1,4})_\w+_store\d_\w+", choice)
-    if not old:
+    """A released tile that is gone stands for its family's nearest.
+
+    CK's had a width of store in their names, and CUTLASS had tiles of their own for groups.
+    """
+    sizes = r"(\d{1,4})x(\d{1,4})x(\d{1,4})"
+    if old := re.fullmatch(rf"(\w+?)(?:_grouped)?_{sizes}_\w+_store\d_\w+", choice):
+        pattern = re.compile(rf"{old[1]}_{sizes}_\w+_v\d(?:_whole_k)?")
+    elif old := re.fullmatch(rf"(\w+?)_grouped_{sizes}_\w+", choice):
+        pattern = re.compile(rf"{old[1]}_{sizes}_\w+(?:pingpong|cooperative|swapped)")
+    else:
         return choice
-    pattern = re.compile(rf"{old[1]}_(\d+)x(\d+)x(\d+)_\w+_v\d(?:_whole_k)?")
 
     def distance(new: re.Match[str]) -> list[float]:
         sides = zip(new.groups(), old.groups()[1:], strict=True)
