@@ -68,6 +68,7 @@ void gemm(const Queue& queue, const GemmProblem& problem) {
 const char* genai_ops::genai_ops_open(int32_t abi, const char*, Backend* backend,
                                       bool only_explains) {
   using namespace cutlass_ops;
-  return gpu::open<cutlass_ops::gemm>(abi, backend, only_explains,
-                                      gpu::choices({kPortable}, instances()));
+  std::vector<std::string> portable{kPortable};
+  for (const PortableRow& row : kPortableRows) portable.push_back(row.choice);
+  return gpu::open<cutlass_ops::gemm>(abi, backend, only_explains, gpu::choices(portable, instances()));
 }

@@ -54,16 +54,20 @@ Selection portable(Device device, const GemmShape& p, int64_t split_k, const gpu
   std::ranges::transform(kPortableRows, candidates.begin(), [&](const PortableRow& row) {
     return Candidate{{row.tiling.m(), row.tiling.n(), row.tiling.k(form.w_dtype)}, &row};
   });
-  // On any GPU, these kernels behave most like they do on one that has no others.
+  // Hopper's own constants describe WGMMA.
   gpu::Machine machine = usual_machine(device.capability == kHopper ? 80 : device.capability);
   machine.units = device.units;
   const bool sums_in_fp32 = form.x_dtype == kFp8 && device.capability >= kAda && !p.fast_accum;
-  const bool is_split = choice.name == kPortable && choice.slices > 1;
+  const auto can_run = [&](const Candidate& each) {
+    return each.row->tiling.has_room() || !(form.blocks.depth || sums_in_fp32);
+  };
+  const auto is_chosen = [&](const Candidate& each) { return each.row->choice == choice.name && can_run(each); };
+  const bool has_choice = std::ranges::any_of(candidates, is_chosen);
   const auto [best, slices] = gpu::best_plan<Candidate>(
-      candidates, p, form, machine, slices_for(p, split_k, is_split ? &choice : nullptr),
+      candidates, p, form, machine, slices_for(p, split_k, has_choice ? &choice : nullptr),
       [&](const Candidate& each) {
-        if (p.m <= kDecodingRows) return each.tile.m == kDecodingRows;
-        return each.row->tiling.has_room() || !(form.blocks.depth || sums_in_fp32);
+        if (has_choice) return is_chosen(each);
+        return p.m <= kDecodingRows ? each.tile.m == kDecodingRows : can_run(each);
       });
   return {nullptr, best->row, form, slices, nullptr};
 }
@@ -104,7 +108,7 @@ const gpu::Machine& usual_machine(int32_t capability) {
 Selection select(std::span<const Instance> instances, Device device, const GemmShape& p,
                  int64_t split_k, std::string_view choice_text) {
   const gpu::Choice choice(choice_text);
-  if (device.capability != kHopper || choice.name == kPortable) {
+  if (device.capability != kHopper || choice.name.starts_with(kPortable)) {
     return portable(device, p, split_k, choice);
   }
   const bool decodes = p.m <= kDecodingRows;

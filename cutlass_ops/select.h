@@ -8,7 +8,7 @@
 
 namespace genai_ops::cutlass_ops {
 
-// The name under which a caller may choose the kernels of portable/.
+// The name under which a caller may choose the best of the kernels of portable/.
 inline constexpr const char* kPortable = "portable";
 
 // Code for sm_90a runs on nothing else, not even on later GPUs.

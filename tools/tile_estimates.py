@@ -56,10 +56,10 @@ class Model:
         kernel.cta[:], kernel.warp[:], kernel.instr[:] = (a, b, k), (64, b, 64), (64, 8, 32)
         kernel.cluster[:] = row.cluster[:: -1 if row.swap else 1]
         kernel.splitK, kernel.loadStages = ours.split_k, min((192 << 10) // ((m + n) * k), 8)
-        # Our blocks go down M first, within panels.
+        # Our blocks go down M first, within panels. The model's order 0 goes down A's rows.
         has_panels = shape.m > _PANEL_ROWS
         kernel.gridSwizzle = min(_PANEL_ROWS // m, 16) if has_panels else 1
-        kernel.ctaOrder = row.swap == has_panels
+        kernel.ctaOrder = row.swap != has_panels
         seconds = self.library.nvMatmulHeuristicsEstimateRuntime(
             self.library.handle,
             _PRECISION.encode(),

@@ -56,14 +56,14 @@ PortableKernel medium_kernel(const GroupedGemm& gemm);
 PortableKernel large_kernel(const GroupedGemm& gemm);
 
 struct PortableRow {
-  const char* name;
+  const char *name, *choice;  // Of its unit, and for a caller who wants this very tiling.
   Tiling tiling;
   PortableKernel (*kernel)(const GroupedGemm&);
 };
 
-inline constexpr PortableRow kPortableRows[] = {{"decode", kDecoding, decoding_kernel},
-                                                {"pipelined", kMedium, medium_kernel},
-                                                {"pipelined", kLarge, large_kernel}};
+inline constexpr PortableRow kPortableRows[] = {{"decode", "portable_16x32", kDecoding, decoding_kernel},
+                                                {"pipelined", "portable_64x128", kMedium, medium_kernel},
+                                                {"pipelined", "portable_128x128", kLarge, large_kernel}};
 
 // The nearest form that the kernels read.
 constexpr gpu::InputForm portable_form(const gpu::GemmShape& p) {

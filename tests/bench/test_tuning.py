@@ -251,7 +251,7 @@ RELEASED_AND_KEPT = (
         ),
         ("rowwise_grouped_128x128x128_1x2_cooperative", "rowwise_128x128x128_2x1_cooperative"),
         ("blockwise_grouped_128x128x128_1x2_cooperative", "blockwise_128x128x128_1x2_cooperative"),
-        ("bf16_grouped_64x128x64_1x1_pingpong", "bf16_128x128x64_2x1_pingpong"),
+        ("bf16_grouped_64x128x64_1x1_pingpong", "bf16_64x64x64_1x1_pingpong_swapped"),
         *[(name, name) for name in RELEASED_AND_KEPT],
     ],
 )

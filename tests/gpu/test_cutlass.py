@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import math
 import re
 from functools import partial
 from itertools import product
@@ -44,7 +43,7 @@ from simulated import (
     take_launches,
     units_run,
 )
-from support import BF16, E4M3, FLOATS, assert_same, check_op, integers, rowwise_operands, scales
+from support import BF16, E4M3, FLOATS, assert_same, check_op, integers, powers_of_two, rowwise_operands, scales
 from tools import nvidia_kernels, tile_estimates
 from tools.tables import CUTLASS_FAMILIES
 
@@ -75,7 +74,7 @@ def test_each_instance_on_more_tiles_than_the_device_takes(nvidia, architecture,
 def test_each_instance_on_odd_sizes_and_one_step(hopper, architecture, row):
     m, n, k = row.tile
     # A K of one block of scales makes a rowwise problem.
-    for shape in ((m + 5, n + 27, 3 * k - 13), (3, 8, 129 if row.family == "blockwise" else 16)):
+    for shape in ((m + 5, n + 27, 3 * k - 13), (7, 8, 129 if row.family == "blockwise" else 16)):
         with use_kernel(row.name):
             check_family(row.family, *shape)
         assert row.name in units_run(hopper)
@@ -90,7 +89,7 @@ def test_each_instance_with_k_in_slices(nvidia, architecture, row):
     assert units_run(backend) - HELPERS == {row.name}
 
 
-@pytest.mark.parametrize("kernel", ["portable_split5", f"{ROWS[0].name}_split5"])
+@pytest.mark.parametrize("kernel", ["portable_16x32_split5", f"{ROWS[0].name}_split5"])
 @pytest.mark.parametrize("stale", [0, 0xFF, None], ids=["zeros", "ones", "its own"])
 def test_slices_add_up_alike_in_any_order_and_from_any_workspace(
     hopper, monkeypatch, kernel, stale
@@ -100,9 +99,9 @@ def test_slices_add_up_alike_in_any_order_and_from_any_workspace(
     real, workspace = torch.Tensor.new_empty, torch.zeros(1 << 20, dtype=torch.int8)
     sizes = []
 
-    def new_empty(tensor, shape, dtype):
+    def new_empty(tensor, *shape, dtype):
         if dtype != torch.int8:
-            return real(tensor, shape, dtype=dtype)
+            return real(tensor, *shape, dtype=dtype)
         sizes.append(shape)
         return workspace if stale is None else workspace.view(torch.uint8).fill_(stale).view(dtype)
 
@@ -220,23 +219,38 @@ def test_groups_that_tma_can_store_among_others(nvidia):
     assert units_run(backend) <= {"table", *(row.name for row in ROWS)}
 
 
-# For each tile, a problem that selects it.
-PORTABLE = {(16, 32): (13, 75, 2000), (64, 128): (61, 4500, 400), (128, 128): (1020, 3450, 208)}
+PORTABLE = {"16x32": "decode", "64x128": "pipelined", "128x128": "pipelined"}
+every_portable_kernel = pytest.mark.parametrize(
+    ("device", "tile"), list(product([A100, L40S, SMALL_H100], PORTABLE))
+)
 
 
-@pytest.mark.parametrize("device", [A100, L40S, H100], ids=["sm_80", "sm_89", "sm_90"])
+@every_portable_kernel
 @pytest.mark.parametrize("family", [*CUTLASS_FAMILIES, "f32"])
-@pytest.mark.parametrize("tile", PORTABLE, ids=str)
-def test_each_portable_kernel(nvidia, device, family, tile):
-    backend, (m, n, k) = nvidia(device), PORTABLE[tile]
-    if tile == (128, 128) and (device == H100 or family in ("blockwise", "f32")):
-        pytest.skip("such a problem takes another kernel")
-    with use_kernel("portable"):
-        check_family(family, m, n, k)
-    unit = "decode" if tile == (16, 32) else "pipelined"
-    assert unit in units_run(backend)
-    if family not in ("blockwise", "f32"):  # Those also run groups.
-        assert last_blocks(backend, unit) % (math.ceil(m / tile[0]) * math.ceil(n / tile[1])) == 0
+def test_each_portable_kernel(nvidia, device, tile, family):
+    """Its stages wrap around, and then K is split with a shorter last slice."""
+    backend, (m, n) = nvidia(device), map(int, tile.split("x"))
+    k = 7 * (256 if tile == "16x32" else 64) - 16
+    for slices in (1, 3):
+        with use_kernel(f"portable_{tile}_split{slices}"):
+            check_family(family, m + 5, 2 * n + 11, k)
+        assert units_run(backend) - HELPERS <= set(PORTABLE.values())
+        if family not in ("blockwise", "f32"):  # The largest tile cannot take block scales.
+            assert last_blocks(backend, PORTABLE[tile]) == 2 * 3 * slices
+
+
+@every_portable_kernel
+def test_each_portable_kernel_on_other_types(nvidia, device, tile):
+    nvidia(device)
+    x, w, bias = integers(70, 300, dtype=torch.float16), integers(133, 300), torch.randn(133)
+    blocks = powers_of_two(70, 3), powers_of_two(2, 3)
+    with use_kernel(f"portable_{tile}"):
+        check_op("f8f8bf16_blockwise", x.to(torch.float8_e5m2), w, *blocks, 1, 128, 128)
+        for dtype in (torch.float16, torch.float32):
+            layer = QuantizedLinear(300, 133, recipe="weight-only")
+            state = {"weight": w, "weight_scale": torch.ones(133, 1), "bias": bias}
+            layer.load_state_dict(state)
+            assert_same(layer(x.to(dtype)), (x.float() @ w.float().T + bias).to(dtype))
 
 
 @pytest.mark.parametrize("device", [A100, L40S])

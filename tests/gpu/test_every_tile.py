@@ -41,7 +41,11 @@ if torch.cuda.is_available():
     BACKEND, ARCHITECTURE, GPU_UNITS = the_gpu()
     OWN = [(row, row.name) for architecture, row in TILES if architecture == ARCHITECTURE]
     OWN += [(row, f"{name}_split2") for row, name in OWN if row.tile[0] <= 64]
-    OWN += [(row, "portable") for row in cutlass_tiles() if BACKEND == "cutlass"]
+    OWN += [
+        (row, f"portable_{tile}")
+        for row in {row.family: row for row in cutlass_tiles() if BACKEND == "cutlass"}.values()
+        for tile in ("16x32", "64x128", "128x128")
+    ]
 
     @pytest.mark.parametrize(("row", "kernel"), OWN, ids=row_id)
     def test_on_this_gpu(row, kernel):

@@ -120,10 +120,14 @@ def test_capture_is_looked_for_on_the_tensors_device(monkeypatch):
     ]
 
 
-def test_a_failed_launch_gives_cudas_reason(nvidia):
-    nvidia(99)
+@pytest.mark.parametrize("architecture", ["gfx942", "sm_90a"])
+def test_an_error_gives_the_runtimes_reason_and_is_not_blamed_on_the_next_call(simulated_as, monkeypatch, architecture):
+    library, x = LIBRARIES[simulated_as(architecture)], torch.ones(2, 8)
+    monkeypatch.setattr(library, "device", 99)
     with pytest.raises(RuntimeError, match=r"the GPU runtime says: .*there is no such device"):
-        call("rowwise", 1, 64, 128)
+        genai_ops.silu_mul(x, x)
+    monkeypatch.setattr(library, "device", 0)
+    check_op("silu_mul", x, x)
 
 
 def test_a_call_binds_its_own_context_and_makes_no_other(nvidia, tmp_path):

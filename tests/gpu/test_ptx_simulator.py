@@ -92,8 +92,9 @@ def test_a_wrong_swizzle_in_a_tensor_map(check_with, tmp_path):
 
 
 def test_a_wrong_swizzle_in_a_products_descriptor(check_with, tmp_path):
-    by_128, by_64 = (mode << 30 | 1024 >> 4 for mode in (1, 2))  # A descriptor's upper word.
-    library = with_other_ptx(BUILD / LIBRARY, tmp_path, ROW, rf"\b{by_128};", f"{by_64};")
+    # What the descriptors share: the swizzle, 1024 bytes to the next 8 rows, and 16 along K.
+    by_128, by_64 = (mode << 62 | 64 << 32 | 1 << 16 for mode in (1, 2))
+    library = with_other_ptx(BUILD / LIBRARY, tmp_path, ROW, f"{by_128};", f"{by_64};")
     with pytest.raises(AssertionError, match="not equal"):
         check_with(library, shape=(136, 136, 400))
 
@@ -101,10 +102,10 @@ def test_a_wrong_swizzle_in_a_products_descriptor(check_with, tmp_path):
 # In the order of the code. The loop's own look at a barrier, before each of its waits, stays.
 WAITS = {
     "a free stage": slice(1),
-    "the cluster's last use of each stage": slice(1, -3),
-    "the warpgroup's turn": slice(-3, -2),
-    "a tile's first loads": slice(-2, -1),
-    "its later loads": slice(-1, None),
+    "the warpgroup's turn": slice(1, 2),
+    "a tile's first loads": slice(2, 3),
+    "its later loads": slice(3, 4),
+    "the cluster's last use of each stage": slice(4, None),
 }
 
 
