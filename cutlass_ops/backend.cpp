@@ -25,9 +25,9 @@ Device device_of(const Queue& queue) {
 // Why every such GEMM is slower on this GPU than it could be, or null.
 const char* why_slow(int32_t capability, const Selection& selection, int64_t m) {
   if (capability > kHopper) return "there are no kernels for GPUs newer than Hopper";
-  const bool widens = selection.form.x_dtype == Dtype::e4m3fn && !was_built_for(kAda);
+  const bool widens = selection.form.x_dtype == Dtype::e4m3fn && !has_adas_fp8();
   if (capability == kAda && widens && m > kDecoding.m()) {
-    return "the build lacks sm_89, and so this GPU's FP8 instruction";
+    return "this GPU's FP8 instruction needs a build for sm_89, with nvcc 12.4 or later";
   }
   return nullptr;
 }
@@ -70,5 +70,6 @@ const char* genai_ops::genai_ops_open(int32_t abi, const char*, Backend* backend
   using namespace cutlass_ops;
   std::vector<std::string> portable{kPortable};
   for (const PortableRow& row : kPortableRows) portable.push_back(row.choice);
-  return gpu::open<cutlass_ops::gemm>(abi, backend, only_explains, gpu::choices(portable, instances()));
+  return gpu::open<cutlass_ops::gemm>(abi, backend, only_explains,
+                                      gpu::choices(portable, instances()));
 }

@@ -16,8 +16,9 @@ int32_t capability_of(int32_t device) {
   return 10 * major + minor;
 }
 
-bool was_built_for(int32_t capability) {
-  return std::ranges::count(std::initializer_list<int>{__CUDA_ARCH_LIST__}, 10 * capability);
+bool has_adas_fp8() {
+  return std::ranges::count(std::initializer_list<int>{__CUDA_ARCH_LIST__}, 890) &&
+         CUDART_VERSION >= 12040;
 }
 
 TensorMap tensor_map(const Matrix& matrix, int64_t rows, int64_t bytes, Box box) {

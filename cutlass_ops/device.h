@@ -8,8 +8,8 @@ namespace genai_ops::cutlass_ops {
 // As in sm_90.
 int32_t capability_of(int32_t device);
 
-// Whether the portable kernels were compiled for this very capability.
-bool was_built_for(int32_t capability);
+// Whether the portable kernels have code for Ada, with its FP8 instruction.
+bool has_adas_fp8();
 
 // The matrix and its stride are aligned to 16 bytes. Loads past its edges give zeros.
 TensorMap tensor_map(const Matrix& matrix, int64_t rows, int64_t bytes, Box box);

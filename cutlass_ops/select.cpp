@@ -61,7 +61,9 @@ Selection portable(Device device, const GemmShape& p, int64_t split_k, const gpu
   const auto can_run = [&](const Candidate& each) {
     return each.row->tiling.has_room() || !(form.blocks.depth || sums_in_fp32);
   };
-  const auto is_chosen = [&](const Candidate& each) { return each.row->choice == choice.name && can_run(each); };
+  const auto is_chosen = [&](const Candidate& each) {
+    return each.row->choice == choice.name && can_run(each);
+  };
   const bool has_choice = std::ranges::any_of(candidates, is_chosen);
   const auto [best, slices] = gpu::best_plan<Candidate>(
       candidates, p, form, machine, slices_for(p, split_k, has_choice ? &choice : nullptr),
@@ -90,9 +92,9 @@ Selection hopper(std::span<const Instance> instances, Device device, const GemmS
   const auto [row, slices] = gpu::best_plan(
       instances, p, form, machine, slices_for(p, split_k, has_choice ? &choice : nullptr),
       [&](const Instance& each) {
+        if (has_choice) return is_chosen(each);
         // A pair of blocks along M would pad every group to two tiles.
-        return has_choice ? is_chosen(each)
-                          : can_run(each) && !(p.grouped && each.tile.cluster_m > 1);
+        return can_run(each) && (p.grouped ? each.tile.cluster_m == 1 : !each.for_groups);
       });
   return {row, nullptr, form, slices, nullptr};
 }

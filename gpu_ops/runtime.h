@@ -18,7 +18,8 @@ using Stream = GENAI_RUNTIME(Stream_t);
 
 inline void check(GENAI_RUNTIME(Error_t) status) {
   if (status == GENAI_RUNTIME(Success)) return;
-  void(GENAI_RUNTIME(GetLastError)());  // Otherwise the next launch would be blamed for it.
+  // Otherwise the next launch would be blamed for it.
+  static_cast<void>(GENAI_RUNTIME(GetLastError)());
   throw std::runtime_error(std::string("the GPU runtime says: ") +
                            GENAI_RUNTIME(GetErrorString)(status));
 }

@@ -24,7 +24,7 @@ def _ck_tile(row: CkTile) -> str:
 
 
 def _instances(
-    library: str, rows: Sequence[Tile], tile_of: Callable[[Tile], str], more: Sequence[str] = ()
+    library: str, rows: Sequence[Tile], fields_of: Callable[[Tile], str], more: Sequence[str] = ()
 ) -> str:
     header, parameters = "cutlass_ops/select.h", "Work"
     if library == "ck_ops":
@@ -33,9 +33,7 @@ def _instances(
     lines.append("std::span<const Instance> instances() {")
     if rows:
         lines.append("static constexpr Instance kAll[] = {")
-        lines += [
-            f'{{"{row.name}", Family::{row.family}, {tile_of(row)}, {row.name}}},' for row in rows
-        ]
+        lines += [f'{{"{row.name}", Family::{row.family}, {fields_of(row)}}},' for row in rows]
     lines.append("};\nreturn kAll;\n}" if rows else "return {};\n}")
     return _unit(header, library, "\n".join(lines))
 
@@ -61,7 +59,9 @@ def _ck_unit(row: CkTile) -> str:
 
 def ck_sources(rows: list[CkTile]) -> dict[str, str]:
     sources = {f"{row.name}.hip": _ck_unit(row) for row in rows}
-    return sources | {"instances.cpp": _instances("ck_ops", rows, _ck_tile)}
+    return sources | {
+        "instances.cpp": _instances("ck_ops", rows, lambda row: f"{_ck_tile(row)}, {row.name}")
+    }
 
 
 def _cutlass_tile(row: CutlassTile) -> str:
@@ -80,7 +80,11 @@ def _cutlass_unit(row: CutlassTile) -> str:
 def cutlass_sources(rows: list[CutlassTile]) -> dict[str, str]:
     gpus = architectures("cutlass").items()
     machines = [f"const gpu::Machine {name}{_machine(row)};" for name, row in gpus]
-    table = _instances("cutlass_ops", rows, _cutlass_tile, machines)
+
+    def fields_of(row: CutlassTile) -> str:
+        return f"{_cutlass_tile(row)}, {row.name}, {int(row.for_groups)}"
+
+    table = _instances("cutlass_ops", rows, fields_of, machines)
     return {f"{row.name}.cu": _cutlass_unit(row) for row in rows} | {"instances.cpp": table}
 
 

@@ -14,6 +14,8 @@ from tools.tables import cutlass_tiles
 LIBRARY = "cutlass_ops/libcutlass_ops.so"
 # So that a multiprocessor holds several blocks of the kernel for decoding, and all their loads.
 MOST_DECODING_REGISTERS = 96
+# An instance's warpgroups share out this many for each thread. With fewer, they would hang.
+HOPPER_REGISTERS = 168
 
 # In the order of Usage's fields.
 _COUNTED = (
@@ -79,6 +81,8 @@ def problems(usages: list[Usage], root: Path = ROOT, tiles: str = "all") -> Iter
         for field in ("wgmma", "tma_loads", "tma_stores"):
             if not getattr(usage, field):
                 yield f"{row.name} has no {field}"
+        if usage.registers != HOPPER_REGISTERS:
+            yield f"{row.name} has {usage.registers} registers, and not {HOPPER_REGISTERS}"
         if usage.wgmma_waits >= usage.wgmma > 0:
             yield f"{row.name} waits after every WGMMA"
     for usage in usages:

@@ -114,6 +114,7 @@ class CutlassTile:
     cluster: list[int] = field(default_factory=lambda: [1, 1])
     swap: bool = False
     fast_accum: bool = False
+    for_groups: bool = False
     exhaustive: bool = False
 
     def __post_init__(self) -> None:
@@ -125,6 +126,7 @@ class CutlassTile:
         require_choice("swap", self.swap, (True,) if must_swap else (True, False))
         can_be_fast = self.family == "rowwise"
         require_choice("fast_accum", self.fast_accum, (True, False) if can_be_fast else (False,))
+        require_choice("for_groups", self.for_groups, (True, False))
         require_choice("exhaustive", self.exhaustive, (True, False))
         require(self.cluster[0] * self.cluster[1] <= 2, "a cluster has 1 or 2 blocks")
         m, n, k = self.tile
@@ -134,6 +136,7 @@ class CutlassTile:
         require(b % 16 == 0, f"{b_name} is {b}, but must be a multiple of 16")
         require(max(m, n) <= 256, f"a side of {max(m, n)} is over 256")
         if self.family == "blockwise":
+            require_choice("schedule", self.schedule, ("cooperative",))
             require(n % 128 == 0, f"N is {n}, but must be whole blocks of 128")
         if self.family in ("blockwise", "rowwise") and not self.fast_accum:
             require(k == 128, f"K is {k}, but FP8 sums leave the tensor cores every 128")
@@ -146,7 +149,7 @@ class CutlassTile:
 
     @property
     def takes_any_problem(self) -> bool:
-        return not self.fast_accum and self.cluster == [1, 1]
+        return not (self.fast_accum or self.for_groups) and self.cluster == [1, 1]
 
 
 Tile = TypeVar("Tile", CkTile, CutlassTile)
@@ -241,7 +244,9 @@ def all_ck_tiles(architecture: str, root: Path = ROOT) -> list[CkTile]:
 
 def all_cutlass_tiles(root: Path = ROOT) -> list[CutlassTile]:
     path = root / "cutlass_ops/tiles/sm_90a.toml"
-    return _read_tiles(path, CutlassTile, CUTLASS_FAMILIES, "no cluster, fast_accum or exhaustive")
+    return _read_tiles(
+        path, CutlassTile, CUTLASS_FAMILIES, "no cluster, fast_accum, for_groups or exhaustive"
+    )
 
 
 def launch_shapes(architecture: str, root: Path = ROOT) -> list[LaunchShape]:

@@ -26,7 +26,7 @@ TensorMaps maps_of(const GroupedGemm& gemm, const Work& work, Box x, Box w, Box 
 
 void hopper_gemm(const gpu::Queue& queue, const Selection& selection, const gpu::GemmShape& shape,
                  std::span<const GroupedGemm> parts, float factor, int64_t units) {
-  const auto& [name, family, tile, kernel] = *selection.instance;
+  const auto& [name, family, tile, kernel, _] = *selection.instance;
   const GroupedGemm& first = parts[0];
   const int64_t tiles = gpu::tile_count(shape, tile);
   Work work{};

@@ -61,6 +61,7 @@ struct Instance {
   Family family;
   Tile tile;
   void (*kernel)(Work);
+  bool for_groups;  // A single GEMM takes it only by choice.
 };
 
 // In the order of the table's rows. The build generates it.

@@ -13,6 +13,9 @@ GENAI_DEVICE void prefetch(const TensorMap& map) {
 // For a map that a kernel has written, before this thread first uses it.
 GENAI_DEVICE void acquire(const TensorMap& map) {
   asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");
+  // The assembler lets the next copy pass that fence, and find an earlier call's map in its cache.
+  // Triton waits in the same way.
+  asm volatile("cp.async.bulk.commit_group;\ncp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 // To the same place in the first `kBlocks` of the cluster. Each one's barrier counts the bytes.

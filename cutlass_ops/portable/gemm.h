@@ -61,16 +61,18 @@ struct PortableRow {
   PortableKernel (*kernel)(const GroupedGemm&);
 };
 
-inline constexpr PortableRow kPortableRows[] = {{"decode", "portable_16x32", kDecoding, decoding_kernel},
-                                                {"pipelined", "portable_64x128", kMedium, medium_kernel},
-                                                {"pipelined", "portable_128x128", kLarge, large_kernel}};
+inline constexpr PortableRow kPortableRows[] = {
+    {"decode", "portable_16x32", kDecoding, decoding_kernel},
+    {"pipelined", "portable_64x128", kMedium, medium_kernel},
+    {"pipelined", "portable_128x128", kLarge, large_kernel}};
 
 // The nearest form that the kernels read.
 constexpr gpu::InputForm portable_form(const gpu::GemmShape& p) {
   const ScaleBlocks blocks = p.blocks.depth ? p.blocks : ScaleBlocks{};
   const bool as_given =
       p.x_dtype == Dtype::i8 || p.x_dtype == Dtype::f16 ||
-      (p.w_dtype == Dtype::e4m3fn && (p.x_dtype == Dtype::e4m3fn || p.x_dtype == Dtype::bf16));
+      (p.w_dtype == Dtype::e4m3fn &&
+       (p.x_dtype == Dtype::e4m3fn || (p.x_dtype == Dtype::bf16 && !blocks.depth)));
   return as_given ? gpu::InputForm{p.x_dtype, p.w_dtype, blocks, false, true}
                   : gpu::InputForm{Dtype::bf16, Dtype::bf16, blocks, false, true};
 }

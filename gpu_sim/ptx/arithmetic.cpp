@@ -149,7 +149,7 @@ uint32_t permuted(uint32_t low, uint32_t high, uint32_t choice) {
 }
 
 template <class T>
-Model bit_field(std::string_view name, const Instruction& i) {
+Model bit_field(std::string_view name, Form& form, const Instruction& i) {
   using U = std::make_unsigned_t<T>;
   static constexpr auto field = [](uint8_t start, uint8_t length) {
     const U ones = length >= kBits<T> ? U(-1) : U((U(1) << length) - 1);
@@ -157,6 +157,17 @@ Model bit_field(std::string_view name, const Instruction& i) {
   };
   if (name == "popc") return lanewise(i, [](U a) { return std::popcount(a); });
   if (name == "clz") return lanewise(i, [](U a) { return std::countl_zero(a); });
+  if (name == "brev") {
+    return lanewise(i, [](U a) {
+      U reversed = 0;
+      for (uint32_t bit = 0; bit < kBits<T>; ++bit) reversed = reversed << 1 | (a >> bit & 1);
+      return reversed;
+    });
+  }
+  if (name == "bfind") {
+    if (std::is_signed_v<T> || !form.take("shiftamt")) return nullptr;
+    return lanewise(i, [](U a) { return a ? std::countl_zero(a) : -1; });
+  }
   if (name == "bfi") {
     return lanewise(i, [](U a, U b, uint8_t start, uint8_t length) {
       return U((b & ~field(start, length)) | (a << start % kBits<T> & field(start, length)));
@@ -178,10 +189,10 @@ Decoders arithmetic_decoders() {
                            "shl", "shr", "div", "rem", "mul", "mad", "fma", "rcp", "copysign"}) {
     all.emplace(name, [=](Form& form, Instruction& i) { return arithmetic(name, form, i); });
   }
-  for (const char* name : {"popc", "clz", "bfi", "bfe"}) {
+  for (const char* name : {"popc", "clz", "brev", "bfind", "bfi", "bfe"}) {
     all.emplace(name, [=](Form& form, Instruction& i) {
       return with_integer(form.take_last(), [&]<class T>(T) -> Model {
-        if constexpr (sizeof(T) >= 4) return bit_field<T>(name, i);
+        if constexpr (sizeof(T) >= 4) return bit_field<T>(name, form, i);
         return nullptr;
       });
     });

@@ -41,6 +41,13 @@ bool wait(Warp& warp, const Instruction& i, Mask mask) {
   return true;
 }
 
+bool wait_for_all(Warp& warp, const Instruction&, Mask mask) {
+  std::erase_if(warp.copies.pending, [&](const ThreadCopy& copy) {
+    return mask >> copy.lane & 1 && (copy.complete(), true);
+  });
+  return true;
+}
+
 // Each lane arrives once all of its copies so far have.
 bool arrive_after_copies(Warp& warp, const Instruction& i, Mask mask) {
   std::vector<BarrierCopy>& copies = warp.block->cluster->copies;
@@ -169,6 +176,7 @@ Model decode_copy(Form& form, Instruction& i) {
   if (form.take("bulk")) return decode_bulk(form, i);
   if (form.take("commit_group")) return commit<&Warp::copies>;
   if (form.take("wait_group")) return wait<&Warp::copies>;
+  if (form.take("wait_all")) return wait_for_all;
   if (form.take("mbarrier")) {
     return form.take_all({"arrive", "noinc", "shared::cta", "b64"}) ? arrive_after_copies : nullptr;
   }

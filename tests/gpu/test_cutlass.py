@@ -43,7 +43,17 @@ from simulated import (
     take_launches,
     units_run,
 )
-from support import BF16, E4M3, FLOATS, assert_same, check_op, integers, powers_of_two, rowwise_operands, scales
+from support import (
+    BF16,
+    E4M3,
+    FLOATS,
+    assert_same,
+    check_op,
+    integers,
+    powers_of_two,
+    rowwise_operands,
+    scales,
+)
 from tools import nvidia_kernels, tile_estimates
 from tools.tables import CUTLASS_FAMILIES
 
@@ -130,8 +140,8 @@ def test_llamas_shapes_reach_every_row_and_copy_nothing(hopper, family):
             for is_fast in (True, False):
                 call(family, m, n, k, use_fast_accum=is_fast)
         assert "copies" not in (units := units_run(hopper))
-        if family == "bf16":
-            call("bf16_grouped", 2, 4096, 4096)
+        for m in (2, 128) if family in ("rowwise", "bf16") else ():
+            call(f"{family}_grouped", m, 3072, 4096, g=32)
     decoding = {"decode"} if family in ("weight_only", "bf16", "int8") else set()
     own = {row.name for row in ROWS if row.family == family}
     assert units | units_run(hopper) - HELPERS == own | decoding
@@ -293,7 +303,13 @@ def test_the_machine_code(hopper):
     first = next(usage for usage in usages if usage.unit == ROWS[0].name)
     others = [usage for usage in usages if usage is not first]
     assert list(problems(others)) == [f"{first.unit} is not in the library"]
-    for change in ({"wgmma": 0}, {"tma_loads": 0}, {"stack": 8}, {"wgmma_waits": first.wgmma}):
+    for change in (
+        {"wgmma": 0},
+        {"tma_loads": 0},
+        {"stack": 8},
+        {"registers": 160},
+        {"wgmma_waits": first.wgmma},
+    ):
         (problem,) = problems([*others, dataclasses.replace(first, **change)])
         assert problem.startswith(first.unit)
     ada = next(u for u in usages if (u.unit, u.architecture) == ("decode", "sm_89"))

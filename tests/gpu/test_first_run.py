@@ -121,7 +121,9 @@ def test_capture_is_looked_for_on_the_tensors_device(monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", ["gfx942", "sm_90a"])
-def test_an_error_gives_the_runtimes_reason_and_is_not_blamed_on_the_next_call(simulated_as, monkeypatch, architecture):
+def test_an_error_gives_the_runtimes_reason_and_is_not_blamed_on_the_next_call(
+    simulated_as, monkeypatch, architecture
+):
     library, x = LIBRARIES[simulated_as(architecture)], torch.ones(2, 8)
     monkeypatch.setattr(library, "device", 99)
     with pytest.raises(RuntimeError, match=r"the GPU runtime says: .*there is no such device"):

@@ -14,6 +14,7 @@ from genai_ops.bench import language_model
 from genai_ops.nn import ALL_RECIPES, RECIPES, Fp8Linear, QuantizedLinear
 from simulated import units_run
 from support import BF16, E4M3, all_codes, assert_same, integers
+from tools.architectures import architectures
 
 FNUZ = torch.float8_e4m3fnuz
 
@@ -118,8 +119,12 @@ class TorchWork(TorchDispatchMode):
 
 @pytest.mark.parametrize("recipe", ALL_RECIPES)
 @pytest.mark.parametrize("name", ["input_scale", "input_scale_ub"])
+@pytest.mark.parametrize("architecture", architectures())
 @torch.no_grad()
-def test_a_fixed_scale_or_a_cap_takes_no_launch_of_its_own(simulator, recipe, name):
+def test_a_fixed_scale_or_a_cap_takes_no_launch_of_its_own(
+    simulated_as, architecture, recipe, name
+):
+    simulator = simulated_as(architecture)
     layer = QuantizedLinear.from_float(nn.Linear(512, 32).bfloat16(), recipe)
     setattr(layer, name, torch.tensor(0.25))
     x = torch.randn(5, 512, dtype=BF16)

@@ -164,7 +164,7 @@ def test_an_unknown_instruction_fails_the_build(tmp_path):
 @pytest.mark.slow
 def test_whole_kernels_of_cutlasss_own(tmp_path):
     stem = f"units/cuda/{ROW}"
-    (source,) = re.findall(r" -c (\S+)", commands_for(f"{stem}.o"))
+    (source,) = re.findall(r" -c (\S+\.cu) ", commands_for(f"{stem}.o"))
     # It calls the stand-in driver by name.
     stock = f"{ROOT / 'tests/native/stock.cu'} -DCUTLASS_ENABLE_DIRECT_CUDA_DRIVER_CALL"
     run_again(f"{stem}.o", {source: stock, str(BUILD / stem): tmp_path / "stock"})
