@@ -26,9 +26,8 @@ def _ck_tile(row: CkTile) -> str:
 def _instances(
     library: str, rows: Sequence[Tile], fields_of: Callable[[Tile], str], more: Sequence[str] = ()
 ) -> str:
-    header, parameters = "cutlass_ops/select.h", "Work"
-    if library == "ck_ops":
-        header, parameters = "ck_ops/instance.h", "const Work&, void*"
+    header = "ck_ops/instance.h" if library == "ck_ops" else "cutlass_ops/select.h"
+    parameters = "const Work&, void*" if library == "ck_ops" else "Work"
     lines = [*more, *(f"void {row.name}({parameters});" for row in rows)]
     lines.append("std::span<const Instance> instances() {")
     if rows:
