@@ -178,13 +178,15 @@ def test_a_real_main_loop_holds_one_step_of_k(simulated_as):
     assert figures["loop: memory"] == (m + n) * k // (waves * 64 * 16)
 
 
-def test_a_hopper_kernels_main_loop(simulated_as):
+@pytest.mark.parametrize("family", ["rowwise", "blockwise"])
+def test_a_hopper_kernels_main_loop(simulated_as, family):
     simulated_as("sm_90a")
-    row = cutlass_tiles()[0]
+    row = next(row for row in cutlass_tiles() if row.family == family)
     figures = machine_code.figures_of(
         BUILD / CUTLASS.code_object(f"sm_90a/{row.name}"), "sm_90a", row
     )
-    assert figures["loop: matrix"] % (row.tile[2] // 32) == 0 < figures["loop: matrix"]
+    assert figures["loop: matrix"] == row.tile[2] // 32
+    assert figures["loop: memory"] == 0  # Another warp loads, and the results come after the loop.
 
 
 def test_a_trees_words_stay_text_in_the_report():

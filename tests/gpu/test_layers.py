@@ -149,7 +149,7 @@ def test_every_code_survives_the_moves(simulator):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "kernels"),
-    [("gfx942", {"rowwise", "preshuffled"}), ("sm_90a", {"rowwise"}), ("sm_89", {"pipelined"})],
+    [("gfx942", {"rowwise", "preshuffled"}), ("sm_90a", {"rowwise"}), ("sm_89", {"decode"})],
 )
 @torch.no_grad()
 def test_a_decoder_layer_of_smollm2_gives_the_cpus_output(simulated_as, architecture, kernels):

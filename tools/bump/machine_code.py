@@ -67,8 +67,9 @@ def main_loop(kernels: Iterator[list[Instruction]]) -> Figures:
         loops = [loop for loop, mix in mixes.items() if mix["matrix"]]
         for start, end in loops:
             is_innermost = sum(start <= first and last <= end for first, last in loops) == 1
-            if is_innermost and mixes[start, end]["matrix"] > best["matrix"]:
-                best = mixes[start, end]
+            if is_innermost:
+                # A branch back from a wait that lies out of line makes a long loop that is none.
+                best = max(best, mixes[start, end], key=lambda mix: (mix["matrix"], -mix.total()))
     return {f"loop: {kind}": best[kind] for kind in _KINDS}
 
 
