@@ -28,7 +28,7 @@ def _instances(
 ) -> str:
     header = "ck_ops/instance.h" if library == "ck_ops" else "cutlass_ops/select.h"
     parameters = "const Work&, void*" if library == "ck_ops" else "Work"
-    lines = [*more, *(f"void {row.name}({parameters});" for row in rows)]
+    lines = list(more) + [f"void {row.name}({parameters});" for row in rows]
     lines.append("std::span<const Instance> instances() {")
     if rows:
         lines.append("static constexpr Instance kAll[] = {")

@@ -133,7 +133,8 @@ Model decode_fence(Form& form, Instruction&) {
     for_lanes(mask, [&](int lane) {
       const uint64_t address = address_in(warp, i.operands[0], lane);
       if (is_a_parameter(warp, address)) throw Failure("the map is not in global memory");
-      warp.block->acquired_maps.insert(global_at(warp, address, 64));
+      // It reads nothing, and CUTLASS's own kernels give it null pointers.
+      warp.block->acquired_maps.insert(reinterpret_cast<const void*>(address));
     });
     return true;
   };

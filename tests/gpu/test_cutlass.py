@@ -28,7 +28,6 @@ from gpu.problems import (
     empty,
     forms_of,
     larger_than_the_device,
-    needs_every_tile,
     row_id,
 )
 from simulated import (
@@ -130,7 +129,6 @@ def test_slices_add_up_alike_in_any_order_and_from_any_workspace(
     torch.testing.assert_close(first, whole)
 
 
-@needs_every_tile
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("family", CUTLASS_FAMILIES)
 def test_llamas_shapes_reach_every_row_and_copy_nothing(hopper, family):
@@ -147,7 +145,6 @@ def test_llamas_shapes_reach_every_row_and_copy_nothing(hopper, family):
     assert units | units_run(hopper) - HELPERS == own | decoding
 
 
-@needs_every_tile
 def test_our_picks_are_near_the_best_by_nvidias_estimate(hopper):
     nvidias = tile_estimates.Model()
     for model in tile_estimates.MODELS:

@@ -162,7 +162,7 @@ def test_an_unknown_instruction_fails_the_build(tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
-def test_whole_kernels_of_cutlasss_own(tmp_path):
+def test_whole_stock_kernels(tmp_path):
     stem = f"units/cuda/{ROW}"
     (source,) = re.findall(r" -c (\S+\.cu) ", commands_for(f"{stem}.o"))
     # It calls the stand-in driver by name.
