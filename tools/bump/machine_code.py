@@ -64,12 +64,17 @@ def main_loop(kernels: Iterator[list[Instruction]]) -> Figures:
             for end, _, start in code
             if start is not None and start <= end
         }
-        loops = [loop for loop, mix in mixes.items() if mix["matrix"]]
+        # NVIDIA's assembler puts a wait's retries after an EXIT. The way back from one is no loop.
+        exits = [each.address for each in code if each.name == "EXIT"]
+        loops = [
+            (start, end)
+            for (start, end), mix in mixes.items()
+            if mix["matrix"] and not any(start <= address <= end for address in exits)
+        ]
         for start, end in loops:
             is_innermost = sum(start <= first and last <= end for first, last in loops) == 1
-            if is_innermost:
-                # A branch back from a wait that lies out of line makes a long loop that is none.
-                best = max(best, mixes[start, end], key=lambda mix: (mix["matrix"], -mix.total()))
+            if is_innermost and mixes[start, end]["matrix"] > best["matrix"]:
+                best = mixes[start, end]
     return {f"loop: {kind}": best[kind] for kind in _KINDS}
 
 
