@@ -1,8 +1,7 @@
 // What a GEMM's kernels are given. A block takes one tile of the result, over one slice of K.
 #pragma once
 
-#include <bit>
-
+#include "core/divisor.h"
 #include "core/problems.h"
 
 namespace genai_ops::ck_ops {
@@ -11,20 +10,6 @@ namespace genai_ops::ck_ops {
 struct Epilogue {
   float factor;
   Dtype y_dtype, bias_dtype;  // Results of int32 are the sums themselves.
-};
-
-// Divides numbers below 2^31 with one multiplication. A GPU has no instruction that divides.
-struct Divisor {
-  constexpr Divisor(uint32_t divisor = 1)
-      : value(divisor),
-        shift(std::bit_width(divisor - 1)),
-        multiplier((((uint64_t{1} << shift) - divisor) << 32) / divisor + 1) {}
-
-  constexpr uint32_t quotient(uint32_t n) const {
-    return (uint32_t(uint64_t{n} * multiplier >> 32) + n) >> shift;
-  }
-
-  uint32_t value, shift, multiplier;
 };
 
 // Up to `rows` of a group's rows, from `row` on. 2^scale_shift rows share a scale, and if that is

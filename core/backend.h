@@ -10,7 +10,9 @@
 namespace genai_ops {
 
 // Raise this with any change to this file or to the descriptors.
-inline constexpr int32_t kBackendAbi = 6;
+inline constexpr int32_t kBackendAbi = 7;
+
+struct MicroscaleProblem;
 
 // A launch that a call would make.
 struct Step {
@@ -71,6 +73,7 @@ struct WeightUse {
   Dtype element;
   int64_t k;
   bool has_fp8_rows;  // The input is FP8 too, and no scale varies along K.
+  bool is_mixed;      // It is W of a mixed-input GEMM.
 };
 
 struct Backend {
@@ -87,6 +90,7 @@ struct Backend {
   Entry<PackProblem> pack;
   Entry<GemmProblem> gemm;
   Entry<QuantizeProblem> quantize;
+  Entry<MicroscaleProblem> microscale;
   Entry<DequantizeProblem> dequantize;
   Entry<SiluMulProblem> silu_mul;
   Entry<TbeProblem> tbe;

@@ -57,6 +57,7 @@ class Caller {
   virtual Tensor new_empty(const Tensor& like, const Shape&, Dtype, const char* name) = 0;
   virtual Tensor contiguous(const Tensor&) = 0;
   virtual Tensor reshaped(const Tensor&, const Shape&) = 0;
+  virtual Tensor transposed(const Tensor&, const char* name) = 0;  // Its last two dimensions.
   virtual Tensor converted(const Tensor&, Dtype) = 0;
   virtual Tensor padded(const Tensor&, int64_t zeros_after_each_row) = 0;
   virtual Tensor on_host(const Tensor&) = 0;  // Waits for the device.

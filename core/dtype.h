@@ -20,11 +20,11 @@ enum class Dtype : int32_t {
   u8,
   b8,
   f64,
-  other,
-  // Tensors hold these as bytes.
-  i4,
-  e2m1,
   e8m0,
+  // A tensor's element holds two of these.
+  e2m1,
+  i4,
+  other,
 };
 
 constexpr bool is_fp8(Dtype dtype) { return dtype <= Dtype::e5m2fnuz; }
@@ -44,11 +44,22 @@ constexpr int64_t size_of(Dtype dtype) { return bytes_of(dtype, 1); }
 
 // As torch has it.
 constexpr const char* name_of(Dtype dtype) {
-  constexpr const char* kNames[] = {
-      "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz",
-      "bfloat16",      "float16",         "float32",     "int8",
-      "int32",         "int64",           "uint8",       "bool",
-      "float64"};
+  constexpr const char* kNames[] = {"float8_e4m3fn",
+                                    "float8_e4m3fnuz",
+                                    "float8_e5m2",
+                                    "float8_e5m2fnuz",
+                                    "bfloat16",
+                                    "float16",
+                                    "float32",
+                                    "int8",
+                                    "int32",
+                                    "int64",
+                                    "uint8",
+                                    "bool",
+                                    "float64",
+                                    "float8_e8m0fnu",
+                                    "float4_e2m1fn_x2",
+                                    "int4"};
   static_assert(sizeof(kNames) / sizeof(*kNames) == int(Dtype::other));
   return kNames[int(dtype)];
 }
@@ -75,6 +86,7 @@ constexpr Fp8Format fp8_format(Dtype dtype) {
 
 // What a quantizer scales a largest magnitude to, or 0 for a type that is not quantized to.
 constexpr float largest_of(Dtype dtype) {
+  if (dtype == Dtype::e2m1) return 6;
   return is_fp8(dtype) ? fp8_format(dtype).largest : dtype == Dtype::i8 ? 127 : 0;
 }
 

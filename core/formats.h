@@ -14,13 +14,14 @@ struct Format {
   ScaleBlock activation_block;
   ScaleRule rule = kDividingRule;
   Dtype scale = Dtype::f32;
-  Dtype zero_point = Dtype::other;  // One beside each scale, or `other` for none.
-  bool tensor_scale = false;        // One more fp32, which multiplies every scale.
+  bool tensor_scale = false;  // One more fp32, which divides every scale.
+
+  // Whether it takes the mixed-input GEMM of mixed.h.
+  constexpr bool is_mixed() const { return block.rows == 1 && block.depth; }
 
   // Of a weight of n by k, with its scales.
   constexpr int64_t bits(int64_t n, int64_t k) const {
-    const int64_t of_block = bit_width(scale) + bit_width(zero_point);
-    return n * k * bit_width(element) + block.down(n) * block.along(k) * of_block +
+    return n * k * bit_width(element) + block.down(n) * block.along(k) * bit_width(scale) +
            tensor_scale * bit_width(Dtype::f32);
   }
 };
@@ -31,6 +32,11 @@ inline constexpr Format kFormats[] = {
     {"groupwise", Dtype::e4m3fn, kPerSquare, Dtype::e4m3fn, kPerGroup, kMultiplyingRule},
     {"tensorwise", Dtype::e4m3fn, kPerTensor, Dtype::e4m3fn, kPerTensor},
     {"int8", Dtype::i8, kPerRow, Dtype::i8, kPerRow, kLowFloorDividingRule},
+    // A checkpoint may bring other blocks, scales of any float type, and zero points.
+    {"int4", Dtype::i4, {1, 32}, Dtype::bf16, kPerRow, {}, Dtype::bf16},
+    {"mxfp4", Dtype::e2m1, {1, 32}, Dtype::bf16, kPerRow, {}, Dtype::e8m0},
+    {"nvfp4", Dtype::e2m1, {1, 16}, Dtype::bf16, kPerRow, {}, Dtype::e4m3fn, true},
+    {"mxfp8", Dtype::e4m3fn, {1, 32}, Dtype::bf16, kPerRow, {}, Dtype::e8m0},
 };
 
 }  // namespace genai_ops

@@ -34,6 +34,8 @@ struct WeightLayout {
 inline constexpr WeightLayout kPlain{"plain", 1, 1};
 // The four rows that a CPU's dot kernel reads together are one aligned stream.
 inline constexpr WeightLayout k4x64{"4x64", 4, 64};
+// For a CPU's mixed-input GEMM, whose lanes run along N: a word of 4-bit codes, or one FP8 code.
+inline constexpr WeightLayout k16x4{"16x4", 16, 4}, k16x1{"16x1", 16, 1};
 // A GPU loads 16 bytes at a time.
 inline constexpr WeightLayout kPaddedRows{"rows", 1, 16}, kHalvedRows{"rows-fnuz", 1, 16, true};
 
@@ -43,11 +45,16 @@ inline constexpr WeightLayout kPreshuffled{"preshuffled", kShuffleSide, kShuffle
 inline constexpr WeightLayout kHalvedPreshuffled{"preshuffled-fnuz", kShuffleSide, kShuffleSide,
                                                  true};
 
-inline constexpr WeightLayout kPackedLayouts[] = {k4x64, kPaddedRows, kHalvedRows, kPreshuffled,
-                                                  kHalvedPreshuffled};
+inline constexpr WeightLayout kPackedLayouts[] = {
+    k4x64, kPaddedRows, kHalvedRows, kPreshuffled, kHalvedPreshuffled, k16x4, k16x1};
 
 constexpr bool is_preshuffled(const WeightLayout& layout) {
   return layout == kPreshuffled || layout == kHalvedPreshuffled;
+}
+
+// Only a mixed-input GEMM reads these.
+constexpr bool is_for_mixed_inputs(const WeightLayout& layout) {
+  return layout == k16x4 || layout == k16x1;
 }
 
 // These two take four codes at once. e4m3fnuz has no -0, and keeps its NaN in that place.

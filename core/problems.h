@@ -72,6 +72,8 @@ struct Epilogue {
   Dtype bias_dtype, y_dtype;
 };
 
+struct MixedInputs;
+
 // Every GEMM op lowers to a list of groups that share their types.
 struct GemmProblem {
   Dtype x_dtype, w_dtype;          // int8 operands are summed in int32.
@@ -84,6 +86,7 @@ struct GemmProblem {
   const GemmGroup* groups;
   int64_t group_count;
   const Grouping* grouping = nullptr;  // Applies to the one group.
+  const MixedInputs* mixed = nullptr;  // So does this: see mixed.h.
 };
 
 // Copies a weight of n by k into a layout, or out of it. A halved layout's plain form is e4m3fn.

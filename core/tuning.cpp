@@ -1,5 +1,7 @@
 #include "core/tuning.h"
 
+#include "core/mixed.h"
+
 namespace genai_ops {
 namespace {
 
@@ -24,7 +26,10 @@ std::string name_of(const GemmProblem& p) {
   if (p.group_count == 0) return "";
   const GemmGroup& first = p.groups[0];
   return words("gemm", first.m, first.n, first.k, p.grouping ? p.grouping->count : p.group_count,
-               p.prologue.quantize ? p.w_dtype : p.x_dtype, p.w_dtype, p.blocks.depth,
+               p.mixed && p.mixed->x_in_int8 ? Dtype::i8
+               : p.prologue.quantize         ? p.w_dtype
+                                             : p.x_dtype,
+               p.w_dtype, p.mixed ? p.mixed->w.block.value : p.blocks.depth,
                p.grouping ? p.grouping->axis : GroupAxis::none, is_preshuffled(p.w_layout),
                p.fast_accum);
 }

@@ -42,12 +42,15 @@ const char* genai_ops_open(int32_t abi, const char* limit, Backend* backend, boo
                 .threaded = cpu::kThreaded,
                 .fp8 = Dtype::e4m3fn,
                 .choices = choices.c_str(),
-                .layout_for = [](const WeightUse&) -> const WeightLayout& { return k4x64; },
+                .layout_for = [](const WeightUse& use) -> const WeightLayout& {
+                  return use.is_mixed ? cpu::panel_layout(use.element) : k4x64;
+                },
                 // No element can take a whole tensor's scale until all have been seen.
                 .fuses = [](const Prologue& prologue) { return prologue.block.rows == 1; },
                 .pack = entry<cpu::pack, kPack>,
                 .gemm = entry<cpu::gemm>,
                 .quantize = entry<cpu::quantize, kQuantize>,
+                .microscale = entry<cpu::microscale, kQuantize>,
                 .dequantize = entry<cpu::dequantize, kDequantize>,
                 .silu_mul = entry<cpu::silu_mul, kSiluMul>,
                 .tbe = entry<cpu::tbe, kTbe>,

@@ -3,6 +3,7 @@
 
 #include "cpu_ops/bucketize/kernels.h"
 #include "cpu_ops/gemm/kernels.h"
+#include "cpu_ops/mixed/kernels.h"
 #include "cpu_ops/quantize/kernels.h"
 #include "cpu_ops/tbe/kernels.h"
 
@@ -11,6 +12,9 @@ namespace genai_ops::cpu {
 struct Kernels {
   const GemmKernels& floats;    // For FP8 and bf16 operands.
   const GemmKernels& integers;  // For int8 operands.
+  struct {
+    const MixedKernels &floats, &integers;  // By what X is multiplied as.
+  } mixed;
   const QuantizeKernels& quantize;
   const TbeKernels& tbe;
   const BucketizeKernels& bucketize;

@@ -8,6 +8,8 @@ namespace genai_ops::cpu {
 
 void pack(const Kernels&, const PackProblem& problem, int threads);
 void gemm(const Kernels& kernels, const GemmProblem& problem, const Launch& launch);
+void mixed_gemm(const Kernels& kernels, const GemmProblem& problem, const Launch& launch);
+void microscale(const Kernels& kernels, const MicroscaleProblem& problem, int threads);
 void quantize(const Kernels& kernels, const QuantizeProblem& problem, int threads);
 void dequantize(const Kernels& kernels, const DequantizeProblem& problem, int threads);
 void silu_mul(const Kernels& kernels, const SiluMulProblem& problem, int threads);

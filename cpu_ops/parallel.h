@@ -65,6 +65,13 @@ void parallel_for(int64_t count, int threads, const Body& body) {
   });
 }
 
+// The block of a pass that holds a unit or a task, where each has those from its `first` on.
+template <class Pass, class Block>
+const Block& find_block(const Pass& pass, int64_t Block::* first, int64_t index) {
+  const auto starts_later = [&](int64_t i, const Block& block) { return i < block.*first; };
+  return std::upper_bound(pass.blocks.begin(), pass.blocks.end(), index, starts_later)[-1];
+}
+
 // Hands out tasks. Each thread takes a run of neighbours, so that what it prefetches past the end
 // of one task is the start of its next, and then helps with the runs of the others.
 class TaskQueue {

@@ -23,8 +23,10 @@ std::string Gemm::w_label() const {
 
 void Gemm::set_sizes(int64_t m, int64_t n, int64_t k) {
   group.m = m, group.n = n, group.k = k;
-  if (x_.size(-1) != k) {
-    call_.fail(x_.label() + " and " + w_label() + " differ in their last size, K");
+  if (x_depth() != k) {
+    const bool has_pairs = bit_width(w_element_) == 4 && problem.w_layout == kPlain;
+    call_.fail(x_.label() + " and " + w_label() + " differ in their last size, K" +
+               (has_pairs ? ", where a byte of 4-bit codes counts as two" : ""));
   }
   y_shape_ = x_.shape();
   y_shape_.back() = n;
@@ -34,7 +36,7 @@ void Gemm::set_grouping(GroupAxis axis, int64_t count) {
   x_by_group_ = x_.dims() == 3;
   w_by_group_ = w_.dims() == 3;
   y_by_group_ = axis != GroupAxis::m && axis != GroupAxis::n;
-  set_sizes(x_.size(-2), w_.size(-2), w_.size(-1));
+  set_sizes(x_.size(-2), w_.size(-2), w_depth());
   y_shape_ = y_by_group_ ? Shape{count, group.m, group.n} : Shape{group.m, group.n};
   grouping_.emplace();
   grouping_->axis = axis;
@@ -50,7 +52,7 @@ void Gemm::read_sizes(Handle sizes, const char* name) {
 Gemm& Gemm::plain() {
   call_.require_dims(w_, 2, 2, "[N, K]");
   call_.require_rows(x_);
-  set_sizes(x_.rows(), w_.size(0), w_.size(1));
+  set_sizes(x_.rows(), w_.size(0), w_depth());
   return *this;
 }
 
@@ -115,8 +117,9 @@ Gemm& Gemm::grouped_at(Handle offsets) {
   const Tensor& shared = axis == GroupAxis::n ? w_ : x_;
   set_grouping(axis, sizes_->count());
   grouping_->cumulative = true;
-  grouping_->sizes = group_sizes(call_, *sizes_, true, shared, shared.size(axis == GroupAxis::k),
-                                 axis == GroupAxis::k ? "columns" : "rows");
+  grouping_->sizes =
+      group_sizes(call_, *sizes_, true, shared, axis == GroupAxis::k ? group.k : shared.size(0),
+                  axis == GroupAxis::k ? "columns" : "rows");
   return *this;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/arguments.h"
+#include "core/ops.h"
 
 namespace genai_ops {
 
@@ -39,6 +40,8 @@ class Gemm {
   Tensor run(Dtype y_dtype);
   // Checks a tensor of the caller's, and writes into it.
   void run_into(Handle output, const char* name, Dtype y_dtype = Dtype::bf16);
+  // A torch kernel may not return its argument, so this gives None if there is a tensor to fill.
+  Results run_or_fill(Handle output, const char* name, Dtype y_dtype = Dtype::bf16);
 
   // For ops that launch several at once: the group that writes to `y`, and the types to match.
   GemmGroup lower(Matrix y, Dtype y_dtype);
@@ -46,7 +49,10 @@ class Gemm {
   GemmProblem problem{};
   GemmGroup group{};
 
- private:
+ protected:
+  // The last size, in elements, of which a byte may hold two.
+  int64_t x_depth() const { return x_.size(-1) * (bit_width(x_element_) == 4 ? 2 : 1); }
+  int64_t w_depth() const { return w_.size(-1) * (bit_width(w_element_) == 4 ? 2 : 1); }
   void set_sizes(int64_t m, int64_t n, int64_t k);
   void set_grouping(GroupAxis axis, int64_t count);
   void read_sizes(Handle sizes, const char* name);
@@ -58,7 +64,9 @@ class Gemm {
 
   Call& call_;
   Tensor x_, w_;
+  Dtype x_element_ = Dtype::other, w_element_ = Dtype::other;  // If not the tensors' own types.
   std::optional<Tensor> x_scale_, w_scale_, bias_, sizes_;
+  std::forward_list<Tensor> other_inputs_;
   std::optional<Grouping> grouping_;
   Shape y_shape_;
   // Whether the first dimension counts the groups.

@@ -5,18 +5,11 @@
 namespace genai_ops {
 namespace {
 
-// A torch kernel may not return its argument, so it returns None when it is given a tensor to fill.
-Results run_or_fill(Gemm& gemm, Handle output, const char* name, Dtype y_dtype = Dtype::bf16) {
-  if (!output) return gemm.run(y_dtype);
-  gemm.run_into(output, name, y_dtype);
-  return {};
-}
-
 Results batched(Call& call, Handle xq, Handle wq, Handle x_scale, Handle w_scale, Handle bias,
                 bool fast_accum, Handle output) {
   Gemm gemm = Gemm::fp8(call, xq, wq);
   gemm.problem.fast_accum = fast_accum;
-  return run_or_fill(gemm.batched().row_scales(x_scale, w_scale).bias(bias), output, "output");
+  return gemm.batched().row_scales(x_scale, w_scale).bias(bias).run_or_fill(output, "output");
 }
 
 Tensor stacked(Call& call, Handle xq, Handle wq, Handle x_scale, Handle w_scale, Handle m_sizes) {
@@ -49,7 +42,7 @@ Results stacked_bf16(Call& call, Handle x, Handle w, Handle m_sizes, Handle out,
   Gemm gemm = Gemm::halves(call, x, w);
   if (num_sms) call.require_positive(*num_sms, "num_sms");
   gemm.problem.parallelism.max_units = num_sms.value_or(0);
-  return run_or_fill(gemm.stacked(m_sizes), out, "out", gemm.x().dtype());
+  return gemm.stacked(m_sizes).run_or_fill(out, "out", gemm.x().dtype());
 }
 
 Tensor dynamic_bf16(Call& call, Handle x, Handle w, Handle valid_rows) {

@@ -2,17 +2,39 @@
 #include <algorithm>
 
 #include "core/formats.h"
-#include "core/gemm/gemm.h"
+#include "core/gemm/mixed_gemm.h"
 #include "core/gemm/packing.h"
 #include "core/quantize/quantize.h"
 
 namespace genai_ops {
 namespace {
 
-constexpr bool fits_a_gemm_group(const Format& format) {
-  return format.scale == Dtype::f32 && format.zero_point == Dtype::other && !format.tensor_scale;
+static_assert(std::ranges::all_of(kFormats,
+                                  [](const Format& format) {
+                                    return format.is_mixed() ||
+                                           (format.scale == Dtype::f32 && !format.tensor_scale);
+                                  }),
+              "only the mixed-input GEMM takes such scales");
+
+const Format& format_named(Call& call, std::string_view recipe, bool is_mixed) {
+  const Format* const format = std::ranges::find(kFormats, recipe, &Format::name);
+  if (format == std::end(kFormats)) {
+    call.fail("recipe is '" + std::string(recipe) + "', which is none of nn.ALL_RECIPES");
+  }
+  if (format->is_mixed() != is_mixed) {
+    call.fail("recipe is '" + std::string(recipe) + "', whose layers call another op");
+  }
+  return *format;
 }
-static_assert(std::ranges::all_of(kFormats, fits_a_gemm_group), "GemmGroup lacks such scales");
+
+Tensor layer_input(Call& call, Handle input) {
+  return call.tensor(input, "input", kFloats,
+                     "; if the model casts it to weight.dtype, put the layer in skip");
+}
+
+[[noreturn]] void refuse_layout(Call& call, const WeightLayout& layout) {
+  call.fail(std::string("layout is '") + layout.name + "', which is for another recipe");
+}
 
 void name_the_layer(Call& call, Dtype element) {
   call.set_name(is_fp8(element) ? "Fp8Linear" : "QuantizedLinear");
@@ -21,6 +43,7 @@ void name_the_layer(Call& call, Dtype element) {
 Gemm with_packed_weight(Call& call, Tensor x, Handle weight, Dtype element,
                         std::string_view layout_name, int64_t n, int64_t k) {
   WeightLayout layout = layout_named(layout_name);
+  if (is_for_mixed_inputs(layout)) refuse_layout(call, layout);
   const Dtypes allowed = is_fp8(element) ? Dtypes(kFp8) : Dtypes(&element, 1);
   Tensor w = packed_weight(call, weight, allowed, layout, n, k);
   // Only a back end whose own FP8 is e4m3fnuz multiplies halved codes.
@@ -73,13 +96,9 @@ Tensor quantized_gemm(Call& call, Handle xq, Handle weight, Handle x_scale, Hand
 // The result has the input's dtype.
 Tensor quantized_linear(Call& call, Handle input, Handle weight, Handle weight_scale, Handle bias,
                         int64_t n, int64_t k, std::string_view recipe, std::string_view layout) {
-  const Format* const format = std::ranges::find(kFormats, recipe, &Format::name);
-  if (format == std::end(kFormats)) {
-    call.fail("recipe is '" + std::string(recipe) + "', which is none of nn.ALL_RECIPES");
-  }
+  const Format* const format = &format_named(call, recipe, false);
   name_the_layer(call, format->element);
-  Tensor x = call.tensor(input, "input", kFloats,
-                         "; if the model casts it to weight.dtype, put the layer in skip");
+  Tensor x = layer_input(call, input);
   const Dtype y_dtype = x.dtype();
   const bool quantizes = largest_of(format->activations) > 0;
   if (!quantizes) x = x.converted(format->activations);
@@ -98,16 +117,53 @@ Tensor quantized_linear(Call& call, Handle input, Handle weight, Handle weight_s
   return gemm.run(y_dtype);
 }
 
+// `tensor_scale` multiplies every scale.
+Tensor mixed_linear(Call& call, Handle input, Handle weight, Handle scale, Handle zero_point,
+                    Handle tensor_scale, Handle bias, int64_t n, int64_t k, std::string_view recipe,
+                    std::string_view layout_name, bool x_in_int8) {
+  call.set_name("QuantizedLinear");
+  const Format& format = format_named(call, recipe, true);
+  const WeightLayout& layout = layout_named(layout_name);
+  const bool is_4_bit = bit_width(format.element) == 4, is_int4 = format.element == Dtype::i4;
+  if (layout != kPaddedRows && layout != (is_4_bit ? k16x4 : k16x1)) refuse_layout(call, layout);
+  if ((x_in_int8 && !is_4_bit) || (zero_point && !is_int4)) {
+    call.fail(std::string("the ") + format.name + " recipe takes no " +
+              (zero_point ? "zero point" : "int8 activations"));
+  }
+  const Tensor x = layer_input(call, input);
+  const Tensor w =
+      packed_weight(call, weight, is_4_bit ? Dtypes(kBytes) : Dtypes(&format.element, 1), layout, n,
+                    is_4_bit ? k / 2 : k);
+  MixedInputGemm gemm(call, x.converted(Dtype::bf16), Dtype::bf16, w, format.element);
+  gemm.packed(layout, n, k).bias(bias);
+  const Tensor scales = call.tensor(scale, "weight_scale", is_int4 ? Dtypes(kFloats) : kBytes);
+  gemm.panel_scales(scales, is_int4 ? scales.dtype() : format.scale,
+                    call.optional_tensor(zero_point, "weight_zero_point", kInt8));
+  if (tensor_scale) gemm.global_scale(call.tensor(tensor_scale, "weight_global_scale", kF32));
+  gemm.inputs.x_in_int8 = x_in_int8;
+  return gemm.run(x.dtype());
+}
+
+// The types of a layer's codes.
+Dtypes packable_types() {
+  static const std::vector<Dtype> types = [] {
+    std::vector<Dtype> all(quantized_types().begin(), quantized_types().end());
+    all.push_back(Dtype::u8);
+    return all;
+  }();
+  return types;
+}
+
 Tensor pack_weight(Call& call, Handle weight, std::string_view name) {
   constexpr Dtype kHalvable[] = {Dtype::e4m3fn};
   const WeightLayout& layout = layout_named(name);
-  return pack(call, call.tensor(weight, "weight", layout.halved ? kHalvable : quantized_types()),
+  return pack(call, call.tensor(weight, "weight", layout.halved ? kHalvable : packable_types()),
               layout);
 }
 
 Tensor unpack_weight(Call& call, Handle weight, std::string_view name, int64_t n, int64_t k) {
   const WeightLayout& layout = layout_named(name);
-  return unpack(call, packed_weight(call, weight, quantized_types(), layout, n, k), layout, n, k);
+  return unpack(call, packed_weight(call, weight, packable_types(), layout, n, k), layout, n, k);
 }
 
 }  // namespace
@@ -115,6 +171,7 @@ Tensor unpack_weight(Call& call, Handle weight, std::string_view name, int64_t n
 Ops linear_ops() {
   return {{"_quantized_linear", quantized_linear},
           {"_quantized_gemm", quantized_gemm},
+          {"_mixed_linear", mixed_linear},
           {"_pack_weight", pack_weight},
           {"_unpack_weight", unpack_weight}};
 }

@@ -13,7 +13,7 @@ Matrix Gemm::weights() {
                ", so each call copies it; call .contiguous() on it once instead");
   }
   if (plain) return w_.matrix(w_by_group_);
-  return {w_.flat(), problem.w_layout.row_bytes(w_.dtype(), group.k)};
+  return {w_.flat(), problem.w_layout.row_bytes(problem.w_dtype, group.k)};
 }
 
 // As a launch of its own.
@@ -31,12 +31,12 @@ void Gemm::run_prologue() {
 }
 
 GemmGroup Gemm::lower(Matrix y, Dtype y_dtype) {
-  if (w_.dtype() == Dtype::i8 && group.k > INT32_MAX / (128 * 128)) {
+  if (!problem.mixed && w_.dtype() == Dtype::i8 && group.k > INT32_MAX / (128 * 128)) {
     call_.warn(w_label() + " has a K of 2^17 or more, so its int32 sums can wrap around");
   }
   if (problem.prologue.quantize && !call_.backend().fuses(problem.prologue)) run_prologue();
-  problem.x_dtype = x_.dtype();
-  problem.w_dtype = w_.dtype();
+  problem.x_dtype = problem.mixed ? x_element_ : x_.dtype();
+  problem.w_dtype = problem.mixed ? w_element_ : w_.dtype();
   problem.epilogue.y_dtype = y_dtype;
   problem.epilogue.bias_dtype = bias_ ? bias_->dtype() : Dtype::f32;
   group.x = x_.matrix(x_by_group_);
@@ -80,6 +80,7 @@ void Gemm::run_into(Handle output, const char* name, Dtype y_dtype) {
   for (const auto* input : {&x_scale_, &w_scale_, &bias_, &sizes_}) {
     aliased |= *input && y.may_overlap(**input);
   }
+  for (const Tensor& input : other_inputs_) aliased |= y.may_overlap(input);
   if (aliased || !y.as_matrix(y_by_group_)) {
     Tensor stand_in = y.new_empty(y_shape_, y_dtype, name);
     if (sizes_) caller.copy(stand_in, y);  // The groups may not cover it all.
@@ -89,6 +90,12 @@ void Gemm::run_into(Handle output, const char* name, Dtype y_dtype) {
     launch(y);
   }
   caller.mark_written(y);
+}
+
+Results Gemm::run_or_fill(Handle output, const char* name, Dtype y_dtype) {
+  if (!output) return run(y_dtype);
+  run_into(output, name, y_dtype);
+  return {};
 }
 
 }  // namespace genai_ops

@@ -10,7 +10,8 @@ Dtypes quantized_types() {
   static const std::vector<Dtype> types = [] {
     std::vector<Dtype> all(std::begin(kFp8), std::end(kFp8));
     for (const Format& format : kFormats) {
-      if (!std::ranges::count(all, format.element)) all.push_back(format.element);
+      if (!format.is_mixed() && !std::ranges::count(all, format.element))
+        all.push_back(format.element);
     }
     return all;
   }();

@@ -10,12 +10,6 @@
 namespace genai_ops::cpu {
 namespace {
 
-// The block that holds a unit or a task of a pass.
-const Block& find_block(const Pass& pass, int64_t Block::* first, int64_t index) {
-  const auto starts_later = [&](int64_t i, const Block& block) { return i < block.*first; };
-  return std::upper_bound(pass.blocks.begin(), pass.blocks.end(), index, starts_later)[-1];
-}
-
 const GemmKernels& kernels_for(const Kernels& all, Dtype w_dtype,
                                std::span<const GemmGroup> groups) {
   if (w_dtype == Dtype::i8) return all.integers;
@@ -266,6 +260,7 @@ class Task {
 }  // namespace
 
 void gemm(const Kernels& all_kernels, const GemmProblem& problem, const Launch& launch) {
+  if (problem.mixed) return mixed_gemm(all_kernels, problem, launch);
   const std::vector<GemmGroup> groups = list_groups(problem, !launch.explainer);
   const GemmKernels& kernels = kernels_for(all_kernels, problem.w_dtype, groups);
   const Plan plan =

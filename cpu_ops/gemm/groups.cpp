@@ -4,6 +4,15 @@
 
 namespace genai_ops::cpu {
 
+Span next_span(const GroupedGemm& gemm, int64_t index, Span previous, bool reads_sizes) {
+  const Grouping& grouping = gemm.grouping;
+  if (grouping.axis == GroupAxis::none) return {};
+  const int64_t start = gemm.is_chained() ? previous.start + previous.size : 0;
+  if (reads_sizes)
+    return clamped_span(grouping.sizes, grouping.cumulative, index, start, gemm.total());
+  return {start, (gemm.total() - start) / (gemm.is_chained() ? grouping.count - index : 1)};
+}
+
 std::vector<GemmGroup> list_groups(const GemmProblem& problem, bool reads_sizes) {
   std::vector<GemmGroup> groups;
   const auto add = [&](GemmGroup group) {
@@ -18,13 +27,7 @@ std::vector<GemmGroup> list_groups(const GemmProblem& problem, bool reads_sizes)
   const Grouping& grouping = gemm.grouping;
   Span span{};
   for (int64_t i = 0; i < grouping.count; ++i) {
-    if (grouping.axis != GroupAxis::none) {
-      const int64_t start = gemm.is_chained() ? span.start + span.size : 0;
-      span =
-          reads_sizes
-              ? clamped_span(grouping.sizes, grouping.cumulative, i, start, gemm.total())
-              : Span{start, (gemm.total() - start) / (gemm.is_chained() ? grouping.count - i : 1)};
-    }
+    span = next_span(gemm, i, span, reads_sizes);
     add(gemm.group(i, span));
     if (grouping.axis == GroupAxis::padded_m && grouping.zero_rest) add(gemm.rest(i, span));
   }

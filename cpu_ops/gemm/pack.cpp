@@ -5,9 +5,35 @@
 #include "cpu_ops/parallel.h"
 
 namespace genai_ops::cpu {
+namespace {
+
+// For the layouts whose tiles are one `Unit` deep, where a call of memcpy for each would be slow.
+template <class Unit>
+void pack_panels(const PackProblem& p, int threads) {
+  constexpr int64_t kRows = k16x4.rows, kSize = sizeof(Unit);
+  const int64_t bytes = bytes_of(p.dtype, p.k), stride = round_up(bytes, kSize);
+  parallel_for(ceil_div(p.n, kRows), threads_for(4.0 * p.n * bytes, threads), [&](int64_t panel) {
+    uint8_t* const packed = p.packed + panel * kRows * stride;
+    if (!p.unpacks && bytes) std::memset(packed, 0, kRows * stride);
+    for (int64_t row = 0; row < std::min(kRows, p.n - panel * kRows); ++row) {
+      uint8_t* const plain = p.plain.row(panel * kRows + row);
+      const auto move = [&, unpacks = p.unpacks](int64_t byte, int64_t count) {
+        uint8_t* const place = packed + byte * kRows + row * kSize;
+        std::memcpy(unpacks ? plain + byte : place, unpacks ? place : plain + byte, count);
+      };
+      const int64_t whole = bytes / kSize * kSize;
+      for (int64_t byte = 0; byte < whole; byte += kSize) move(byte, kSize);
+      if (whole < bytes) move(whole, bytes - whole);
+    }
+  });
+}
+
+}  // namespace
 
 void pack(const Kernels&, const PackProblem& p, int threads) {
   const WeightLayout& layout = p.layout;
+  if (layout == k16x4) return pack_panels<uint32_t>(p, threads);
+  if (layout == k16x1) return pack_panels<uint8_t>(p, threads);
   const int64_t bytes = bytes_of(p.dtype, p.k), stride = layout.row_bytes(p.dtype, p.k);
   const int64_t run = layout.is_tiled() ? layout.depth : stride;  // Of adjacent bytes.
   const int64_t rows = p.unpacks ? p.n : layout.padded_rows(p.n);

@@ -7,14 +7,7 @@
 namespace genai_ops::cpu {
 namespace {
 
-constexpr int64_t kPassWords = 2 << 20;      // 8 MiB of widened x.
 constexpr int64_t kDotTaskBytes = 64 << 10;  // Small enough to even out, large enough to pay off.
-
-// The size of the fewest equal parts, each a multiple of `unit`, that are at most about `largest`.
-int64_t even_part(int64_t total, int64_t largest, int64_t unit, int64_t multiple = 1) {
-  const int64_t parts = round_up(ceil_div(total, std::max(largest, unit)), multiple);
-  return round_up(ceil_div(total, parts), unit);
-}
 
 // The first block of a group.
 Block shape_block(const GemmProblem& problem, const GemmGroup& group, const Blocking& blocking,

@@ -7,9 +7,18 @@
 #include <vector>
 
 #include "core/backend.h"
+#include "core/groups.h"
 #include "cpu_ops/gemm/kernels.h"
 
 namespace genai_ops::cpu {
+
+inline constexpr int64_t kPassWords = 2 << 20;  // 8 MiB of widened x.
+
+// The size of the fewest equal parts, each a multiple of `unit`, that are at most about `largest`.
+constexpr int64_t even_part(int64_t total, int64_t largest, int64_t unit, int64_t multiple = 1) {
+  const int64_t parts = round_up(ceil_div(total, largest > unit ? largest : unit), multiple);
+  return round_up(ceil_div(total, parts), unit);
+}
 
 // Rows of one group's x that are widened together. A task multiplies them by some rows of w.
 struct Block {
@@ -41,8 +50,10 @@ struct Plan {
   std::vector<Pass> passes;
 };
 
+// That of group `index`. Without `reads_sizes`, the groups are taken to be of one size.
+Span next_span(const GroupedGemm& gemm, int64_t index, Span previous, bool reads_sizes);
+
 // Those that have something to write. Rows that are to be zeros become a group with no depth.
-// Without `reads_sizes`, the groups are taken to be of one size.
 std::vector<GemmGroup> list_groups(const GemmProblem& problem, bool reads_sizes);
 
 // Changes to an instruction set's blocking that a caller may choose.

@@ -17,6 +17,10 @@ extern const GemmKernels kGenericFloats, kAvx2Floats, kZenFloats, kAvx512Floats,
     kAmxFloats;
 extern const GemmKernels kGenericIntegers, kAvx2Integers, kAvx512Integers, kVnniIntegers,
     kAmxIntegers;
+extern const MixedKernels kGenericMixedFloats, kAvx2MixedFloats, kAvx512MixedFloats,
+    kAvx512Bf16MixedFloats, kAmxMixedFloats;
+extern const MixedKernels kGenericMixedIntegers, kAvx2MixedIntegers, kAvx512MixedIntegers,
+    kVnniMixedIntegers, kAmxMixedIntegers;
 extern const QuantizeKernels kGenericQuantize, kAvx2Quantize, kAvx512Quantize, kAvx512Bf16Quantize;
 extern const TbeKernels kGenericTbe, kAvx2Tbe, kAvx512Tbe, kZenTbe;
 extern const BucketizeKernels kAvx2Bucketize, kAvx512Bucketize;
@@ -85,8 +89,9 @@ bool has_amx() {
 #else
 
 // An x86 set keeps its name on other CPUs, so that the same limit works everywhere.
-#define GENAI_X86(...)                                                                  \
-  {kGenericFloats, kGenericIntegers, kGenericQuantize, kGenericTbe, kGenericBucketize}, \
+#define GENAI_X86(...)                                                               \
+  {kGenericFloats,   kGenericIntegers, {kGenericMixedFloats, kGenericMixedIntegers}, \
+   kGenericQuantize, kGenericTbe,      kGenericBucketize},                           \
       [] { return false; }
 
 #endif
@@ -95,29 +100,39 @@ bool has_amx() {
 const InstructionSet kSets[] = {
     {"generic",
      "generic",
-     {kGenericFloats, kGenericIntegers, kGenericQuantize, kGenericTbe, kGenericBucketize},
+     {kGenericFloats,
+      kGenericIntegers,
+      {kGenericMixedFloats, kGenericMixedIntegers},
+      kGenericQuantize,
+      kGenericTbe,
+      kGenericBucketize},
      always},
     {"avx2", "avx2-base",
-     GENAI_X86(has_avx2, kAvx2Floats, kAvx2Integers, kAvx2Quantize, kAvx2Tbe, kAvx2Bucketize)},
+     GENAI_X86(has_avx2, kAvx2Floats, kAvx2Integers, {kAvx2MixedFloats, kAvx2MixedIntegers},
+               kAvx2Quantize, kAvx2Tbe, kAvx2Bucketize)},
     {"avx2", "avx2-zen",
-     GENAI_X86(is_zen, kZenFloats, kAvx2Integers, kAvx2Quantize, kAvx2Tbe, kAvx2Bucketize)},
+     GENAI_X86(is_zen, kZenFloats, kAvx2Integers, {kAvx2MixedFloats, kAvx2MixedIntegers},
+               kAvx2Quantize, kAvx2Tbe, kAvx2Bucketize)},
     {"avx512", "avx512-base",
-     GENAI_X86(has_avx512, kAvx512Floats, kAvx512Integers, kAvx512Quantize, kAvx512Tbe,
+     GENAI_X86(has_avx512, kAvx512Floats, kAvx512Integers,
+               {kAvx512MixedFloats, kAvx512MixedIntegers}, kAvx512Quantize, kAvx512Tbe,
                kAvx512Bucketize)},
     {"avx512", "avx512-vnni",
-     GENAI_X86(has_vnni, kAvx512Floats, kVnniIntegers, kAvx512Quantize, kAvx512Tbe,
-               kAvx512Bucketize)},
+     GENAI_X86(has_vnni, kAvx512Floats, kVnniIntegers, {kAvx512MixedFloats, kVnniMixedIntegers},
+               kAvx512Quantize, kAvx512Tbe, kAvx512Bucketize)},
     // Intel multiplies pairs of bf16 at half the rate of fp32, so they pay only where the time goes
     // on widening.
     {"avx512bf16", "avx512bf16-base",
-     GENAI_X86(has_avx512bf16, kAvx512Floats, kVnniIntegers, kAvx512Bf16Quantize, kAvx512Tbe,
+     GENAI_X86(has_avx512bf16, kAvx512Floats, kVnniIntegers,
+               {kAvx512MixedFloats, kVnniMixedIntegers}, kAvx512Bf16Quantize, kAvx512Tbe,
                kAvx512Bucketize, kAvx512Bf16Floats)},
     {"avx512bf16", "avx512bf16-zen",
-     GENAI_X86(is_zen_with_bf16, kAvx512Bf16Floats, kVnniIntegers, kAvx512Bf16Quantize, kZenTbe,
+     GENAI_X86(is_zen_with_bf16, kAvx512Bf16Floats, kVnniIntegers,
+               {kAvx512Bf16MixedFloats, kVnniMixedIntegers}, kAvx512Bf16Quantize, kZenTbe,
                kAvx512Bucketize, kAvx512Bf16Floats, kAvx512Floats)},
     {"amx", "amx",
-     GENAI_X86(has_amx, kAmxFloats, kAmxIntegers, kAvx512Bf16Quantize, kAvx512Tbe, kAvx512Bucketize,
-               kAmxFloats, kAvx512Floats)},
+     GENAI_X86(has_amx, kAmxFloats, kAmxIntegers, {kAmxMixedFloats, kAmxMixedIntegers},
+               kAvx512Bf16Quantize, kAvx512Tbe, kAvx512Bucketize, kAmxFloats, kAvx512Floats)},
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "core/microscale.h"
 #include "cpu_ops/by_dtype.h"
 
 namespace genai_ops::cpu {
@@ -37,6 +38,7 @@ struct QuantizeKernels {
   ByDtype<ByDtype<void (*)(const EncodeArgs&)>> encode_stochastic;
   ByDtype<void (*)(const uint8_t* q, float scale, uint8_t* y, int64_t count)> dequantize;
   ByDtype<SiluMul> silu_mul, silu_mul_to_f32;
+  ByDtype<void (*)(const MicroscaleProblem&, const MicroscaleRow&)> microscale;  // A whole row.
   int64_t tile_bytes = kSmallTileBytes;  // The most that a tile of blocks should take.
 };
 

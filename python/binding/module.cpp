@@ -5,6 +5,7 @@
 
 #include "core/formats.h"
 #include "core/gemm/packing.h"
+#include "core/mixed.h"
 #include "core/ops.h"
 #include "python/binding/torch_caller.h"
 
@@ -81,16 +82,20 @@ void raise_in_python(const std::exception_ptr& thrown, void*) {
 
 nb::dict formats() {
   const auto sizes = [](ScaleBlock block) { return nb::make_tuple(block.rows, block.depth); };
+  const auto stored = [](Dtype type) {
+    return torch_dtype_of(type < Dtype::e8m0 ? type : Dtype::u8);
+  };
   nb::dict rows;
   const nb::handle dict = rows.type();
   for (const Format& format : kFormats) {
-    rows[format.name] = dict(
-        "element"_a = torch_dtype_of(format.element), "bits"_a = bit_width(format.element),
-        "scale"_a = torch_dtype_of(format.scale), "block"_a = sizes(format.block),
-        "zero_point"_a = torch_dtype_of(format.zero_point), "tensor_scale"_a = format.tensor_scale,
-        "activations"_a = torch_dtype_of(format.activations),
-        "activation_block"_a = sizes(format.activation_block),
-        "multiplies"_a = format.rule.multiplies, "amax_floor"_a = format.rule.amax_floor);
+    rows[format.name] =
+        dict("element"_a = stored(format.element), "element_name"_a = name_of(format.element),
+             "bits"_a = bit_width(format.element), "scale"_a = stored(format.scale),
+             "block"_a = sizes(format.block), "is_mixed"_a = format.is_mixed(),
+             "tensor_scale"_a = format.tensor_scale,
+             "activations"_a = torch_dtype_of(format.activations),
+             "activation_block"_a = sizes(format.activation_block),
+             "multiplies"_a = format.rule.multiplies, "amax_floor"_a = format.rule.amax_floor);
   }
   return rows;
 }
@@ -112,8 +117,9 @@ void bind_backends(nb::module_& module) {
                 {"gemm", gemm}, {"quantize", quantize}, {"tbe", tbe}, {"bucketize", bucketize}};
           })
       .def("layout_for",
-           [](const OpenBackend& backend, nb::handle dtype, int64_t k, bool has_fp8_rows) {
-             return backend.layout_for({dtype_of(dtype), k, has_fp8_rows}).name;
+           [](const OpenBackend& backend, nb::handle dtype, int64_t k, bool has_fp8_rows,
+              bool is_mixed) {
+             return backend.layout_for({dtype_of(dtype), k, has_fp8_rows, is_mixed}).name;
            })
       .def_prop_ro("fp8", [](const OpenBackend& backend) { return torch_dtype_of(backend.fp8); })
       .def_prop_ro("threaded", [](const OpenBackend& backend) { return backend.threaded != 0; });
@@ -144,6 +150,8 @@ NB_MODULE(_core, module) {
   module.attr("SHUFFLE_SIDE") = kShuffleSide;
   module.attr("SHUFFLE_DEPTH") = kShuffleDepth;
   module.attr("GROUPWISE_SIDE") = kGroupwiseSide;
+  module.attr("MIXED_BLOCK_UNIT") = kMixedBlockUnit;
+  module.attr("SCALE_PANEL_ROWS") = kScalePanelRows;
   module.attr("COMPILER") = GENAI_OPS_COMPILER;
   nb::module_ explained = module.def_submodule("explained");
   for (const auto family : kOpFamilies) {

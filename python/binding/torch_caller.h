@@ -62,7 +62,10 @@ inline void import_torch() {
   };
   torch.tensor_type = member("Tensor"), torch.dtype_type = member("dtype");
   torch.get_num_threads = member("get_num_threads");
-  for (int i = 0; i < int(Dtype::other); ++i) torch.dtypes[i] = member(name_of(Dtype(i)));
+  for (int i = 0; i < int(Dtype::other); ++i) {
+    // An older torch lacks the MX types, whose tensors are then bytes.
+    torch.dtypes[i] = nb::getattr(torch.module, name_of(Dtype(i)), nb::none()).release();
+  }
   torch.dtype = intern("dtype"), torch.device = intern("device"), torch.is_cpu = intern("is_cpu");
   torch.shape = intern("shape"), torch.stride = intern("stride");
   torch.data_ptr = intern("data_ptr"), torch.new_empty = intern("new_empty");
@@ -181,11 +184,21 @@ class TorchCaller : public Caller {
     return {*this, made, name, dtype, like.is_cpu(), data_of(of(made)), shape, std::move(strides)};
   }
 
-  Tensor contiguous(const Tensor& t) override { return made_from(t, of(t).attr("contiguous")()); }
+  // Torch cannot copy FP4.
+  Tensor contiguous(const Tensor& t) override {
+    const bool as_bytes = t.dtype() == Dtype::e2m1;
+    const nb::object given =
+        as_bytes ? of(t).attr("view")(torch_dtype_of(Dtype::u8)) : nb::borrow(of(t));
+    return made_from(t, given.attr("contiguous")());
+  }
   Tensor on_host(const Tensor& t) override { return made_from(t, of(t).attr("cpu")()); }
 
   Tensor reshaped(const Tensor& t, const Shape& shape) override {
     return made_from(t, of(t).attr("reshape")(to_tuple(shape)));
+  }
+
+  Tensor transposed(const Tensor& t, const char* name) override {
+    return tensor(keep(of(t).attr("mT")), name);
   }
 
   Tensor converted(const Tensor& t, Dtype dtype) override {

@@ -13,13 +13,8 @@ using namespace genai_ops;
 
 namespace {
 
-// A row can describe the 4-bit and MX formats: INT4 with zero points, MXFP4 and NVFP4.
-constexpr Format kInt4{"", Dtype::i4, {1, 128}, Dtype::bf16, {}, {}, Dtype::bf16, Dtype::bf16};
-constexpr Format kMxfp4{"", Dtype::e2m1, {1, 32}, Dtype::bf16, {}, {}, Dtype::e8m0};
-constexpr Format kNvfp4{"", Dtype::e2m1,   {1, 16},      Dtype::bf16, {},
-                        {}, Dtype::e4m3fn, Dtype::other, true};
-static_assert(kInt4.bits(8, 256) == 4.25 * 2048 && kMxfp4.bits(8, 256) == 4.25 * 2048);
-static_assert(kNvfp4.bits(8, 256) == 4.5 * 2048 + 32 && k4x64.row_bytes(Dtype::i4, 129) == 128);
+static_assert(kFormats[std::size(kFormats) - 2].bits(8, 256) == 4.5 * 2048 + 32, "NVFP4");
+static_assert(k4x64.row_bytes(Dtype::i4, 129) == 128);
 
 int passed = 0, failed = 0;
 Backend backend;

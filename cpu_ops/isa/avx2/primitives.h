@@ -1,7 +1,7 @@
 // The AVX2, FMA and F16C primitives.
 #pragma once
 
-#include "cpu_ops/isa/common/vectors.h"
+#include "cpu_ops/isa/common/convert.h"
 #include "cpu_ops/isa/common/x86.h"
 
 namespace genai_ops::cpu {
@@ -24,6 +24,30 @@ struct Avx2 : VectorTypes<8> {
     return U32(_mm256_cvtepu16_epi32(load_128(from)));
   }
   GENAI_INLINE static F32 load_f16(const uint8_t* from) { return _mm256_cvtph_ps(load_128(from)); }
+  template <Dtype kElement>
+  GENAI_INLINE static F32 nibble_values(U32 codes, int index) {
+    if constexpr (kElement == Dtype::i4) return signed_nibbles<Avx2>(codes, index);
+    // The table cancels the three bits that come with the sign.
+    const U32 table = load<U32>(kNibbleValues<kElement>) ^ U32 { 0, 1, 2, 3, 4, 5, 6, 7 } << 28;
+    const U32 low = codes >> 4 * index;
+    return F32(U32(_mm256_permutevar8x32_ps(F32(table), __m256i(low))) ^ low << 28);
+  }
+  // By way of fp16, as fp8_as_f16 explains.
+  GENAI_INLINE static F32 load_e4m3(const uint8_t* from) {
+    const auto bits = Vector<uint16_t, 8>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(from))))
+                      << 7;
+    return F32(_mm256_cvtph_ps(__m128i(bits ^ ((bits + 0x80) & 0x4000)))) *
+           kFloatUnit<Dtype::e4m3fn>;
+  }
+  GENAI_INLINE static U32 look_up_bytes(const uint8_t (&table)[16], U32 nibbles) {
+    return U32(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_128(table)), __m256i(nibbles)));
+  }
+  GENAI_INLINE static U32 multiply_shorts(U32 a, U32 b) { return multiply_pairs(a, b); }
+  // The sum of each lane's four products. Those of a pair must fit 16 bits.
+  GENAI_INLINE static U32 multiply_bytes(U32 small, U32 signed_bytes) {
+    return multiply_pairs(U32(_mm256_maddubs_epi16(__m256i(small), __m256i(signed_bytes))),
+                          splat<U32>(0x10001u));
+  }
   GENAI_INLINE static void store_u8(uint8_t* to, U32 v) {
     const __m128i halves = narrow(v & 0xFF);
     store<int64_t>(to, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));

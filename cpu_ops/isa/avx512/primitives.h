@@ -1,7 +1,7 @@
 // The AVX-512 F, BW, DQ and VL primitives, which the VNNI, BF16 and AMX paths build on too.
 #pragma once
 
-#include "cpu_ops/isa/common/vectors.h"
+#include "cpu_ops/isa/common/convert.h"
 #include "cpu_ops/isa/common/x86.h"
 
 namespace genai_ops::cpu {
@@ -30,6 +30,25 @@ struct Avx512 : VectorTypes<16> {
   GENAI_INLINE static F32 low_nibbles(U32 v) {
     const F32 values{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return _mm512_permutexvar_ps(__m512i(v), values);
+  }
+  template <Dtype kElement>
+  GENAI_INLINE static F32 nibble_values(U32 codes, int index) {
+    return _mm512_permutexvar_ps(__m512i(codes >> 4 * index), load<F32>(kNibbleValues<kElement>));
+  }
+  // By way of fp16, as fp8_as_f16 explains.
+  GENAI_INLINE static F32 load_e4m3(const uint8_t* from) {
+    const auto bits = Vector<uint16_t, 16>(_mm256_cvtepi8_epi16(load<__m128i>(from))) << 7;
+    return F32(_mm512_cvtph_ps(__m256i(bits ^ ((bits + 0x80) & 0x4000)))) *
+           kFloatUnit<Dtype::e4m3fn>;
+  }
+  GENAI_INLINE static U32 look_up_bytes(const uint8_t (&table)[16], U32 nibbles) {
+    return U32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(nibbles)));
+  }
+  GENAI_INLINE static U32 multiply_shorts(U32 a, U32 b) { return multiply_pairs(a, b); }
+  // The sum of each lane's four products. Those of a pair must fit 16 bits.
+  GENAI_INLINE static U32 multiply_bytes(U32 small, U32 signed_bytes) {
+    return multiply_pairs(U32(_mm512_maddubs_epi16(__m512i(small), __m512i(signed_bytes))),
+                          splat<U32>(0x10001u));
   }
   GENAI_INLINE static void store_u8(uint8_t* to, U32 v) {
     store(to, _mm512_cvtepi32_epi8(__m512i(v)));

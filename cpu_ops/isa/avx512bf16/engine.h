@@ -42,7 +42,10 @@ struct Bf16Widener {
   GENAI_INLINE void operator()(const uint8_t* from, Avx512::F32* pair) const {
     // The unpacks work within 128-bit lanes, so this order makes their results consecutive.
     const __m512i order = _mm512_set_epi64(7, 3, 6, 2, 5, 1, 4, 0);
-    const __m512i codes = _mm512_permutexvar_epi64(order, load<__m512i>(from));
+    widen(_mm512_permutexvar_epi64(order, load<__m512i>(from)), pair);
+  }
+
+  GENAI_INLINE static void widen(__m512i codes, Avx512::F32* pair) {
     const __m512i sign = _mm512_set1_epi8(-128);
     __m512i low = look_up(kBf16Table<kType>.low, codes);
     __m512i high = look_up(kBf16Table<kType>.high, codes) | (codes & sign);

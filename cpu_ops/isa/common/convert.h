@@ -107,6 +107,27 @@ GENAI_INLINE void store_floats(uint8_t* to, typename Isa::F32 values) {
   }
 }
 
+template <Dtype kElement>
+alignas(64) constexpr float kNibbleValues[16] = {0,  1,  2,  3,  4,  5,  6,  7,
+                                                 -8, -7, -6, -5, -4, -3, -2, -1};
+template <>
+alignas(64) constexpr float kNibbleValues<Dtype::e2m1>[16] = {0,    0.5,  1,  1.5,  2,  3,  4,  6,
+                                                              -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+
+// Nibble `index` of each lane, as a signed integer.
+template <class Isa>
+GENAI_INLINE typename Isa::F32 signed_nibbles(typename Isa::U32 codes, int index) {
+  return __builtin_convertvector(typename Isa::I32(codes << (28 - 4 * index)) >> 28,
+                                 typename Isa::F32);
+}
+
+// Code 0 is a subnormal, and the same bit makes code 255 a NaN.
+template <class Isa>
+GENAI_INLINE typename Isa::F32 load_e8m0(const uint8_t* from) {
+  const typename Isa::U32 codes = Isa::load_u8(from), bits = codes << 23;
+  return typename Isa::F32(((codes + 1) & 0xFE) == 0 ? bits | 1 << 22 : bits);
+}
+
 // The power of two at or below a magnitude, but at least the format's smallest normal number.
 template <class Isa, int kBias>
 GENAI_INLINE typename Isa::U32 binade(typename Isa::F32 magnitude) {

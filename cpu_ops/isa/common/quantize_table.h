@@ -1,6 +1,7 @@
 // Instantiates every quantize and pointwise micro-kernel for one instruction set.
 #pragma once
 
+#include "cpu_ops/isa/common/microscale_kernel.h"
 #include "cpu_ops/isa/common/quantize_kernels.h"
 #include "cpu_ops/isa/common/silu_kernel.h"
 
@@ -14,6 +15,7 @@ constexpr QuantizeKernels quantize_kernels() {
   for_each_fp8([&]<Dtype kFp8>() { kernels.dequantize[kFp8] = dequantize<Isa, kFp8>; });
   for_each_float([&]<Dtype kType>() {
     kernels.raise_amaxes[kType] = raise_amaxes<Isa, kType>;
+    kernels.microscale[kType] = microscale_row_of<Isa, kType>;
     kernels.silu_mul[kType] = silu_mul<Isa, kType, kType>;
     kernels.silu_mul_to_f32[kType] = silu_mul<Isa, kType, Dtype::f32>;
     kernels.encode[kType][Dtype::i8] = encode<Isa, kType, Dtype::i8, false>;

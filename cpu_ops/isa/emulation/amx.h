@@ -98,18 +98,22 @@ inline void _tile_dpbf16ps(int sums, int a, int b) {
       });
 }
 
-// Unsigned bytes of a, signed bytes of b.
-inline void _tile_dpbusd(int sums, int a, int b) {
+// Bytes of a, and signed bytes of b.
+template <class Byte>
+void multiply_byte_tiles(int sums, int a, int b) {
   multiply_tiles(sums, a, b,
                  [](uint32_t sum, const uint32_t* row, const EmulatedTile& other, int n) {
                    for (int k = 0; k < other.rows; ++k) {
                      for (int shift = 0; shift < 32; shift += 8) {
-                       sum += uint8_t(row[k] >> shift) * int8_t(other.words[k][n] >> shift);
+                       sum += Byte(row[k] >> shift) * int8_t(other.words[k][n] >> shift);
                      }
                    }
                    return sum;
                  });
 }
+
+inline void _tile_dpbusd(int sums, int a, int b) { multiply_byte_tiles<uint8_t>(sums, a, b); }
+inline void _tile_dpbssd(int sums, int a, int b) { multiply_byte_tiles<int8_t>(sums, a, b); }
 
 }  // namespace
 }  // namespace genai_ops::cpu

@@ -23,6 +23,37 @@ struct Generic : VectorTypes<4> {
   GENAI_INLINE static void store_u16(uint8_t* to, U32 v) {
     store(to, __builtin_convertvector(v, U16x4));
   }
+  template <Dtype kElement>
+  GENAI_INLINE static F32 nibble_values(U32 codes, int index) {
+    if constexpr (kElement == Dtype::i4) return signed_nibbles<Generic>(codes, index);
+    const U32 low = codes >> 4 * index;
+    return F32(U32(decode_magnitude<Generic, 1, 1>(low & 7)) | (low << 28 & kSignBit));
+  }
+  GENAI_INLINE static F32 load_e4m3(const uint8_t* from) {
+    const U32 code = load_u8(from), magnitude = code & 0x7F;
+    const U32 bits = U32(decode_magnitude<Generic, 3, 7>(magnitude)) | (code ^ magnitude) << 24;
+    return F32(magnitude == 0x7F ? splat<U32>(kNanBits) : bits);
+  }
+  // Of the low halves.
+  GENAI_INLINE static U32 multiply_shorts(U32 a, U32 b) {
+    return U32((I32(a << 16) >> 16) * (I32(b << 16) >> 16));
+  }
+  // The sum of each lane's four products. Those of a pair must fit 16 bits.
+  GENAI_INLINE static U32 multiply_bytes(U32 small, U32 signed_bytes) {
+    using I16 = Vector<int16_t, 8>;
+    const U32 pairs = U32((U16(small) & 0xFF) * U16(I16(U16(signed_bytes) << 8) >> 8) +
+                          (U16(small) >> 8) * U16(I16(signed_bytes) >> 8));
+    return U32((I32(pairs << 16) >> 16) + (I32(pairs) >> 16));
+  }
+  GENAI_INLINE static U32 look_up_bytes(const uint8_t (&table)[16], U32 nibbles) {
+#ifdef __aarch64__
+    return U32(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(nibbles)));
+#else
+    auto bytes = Vector<uint8_t, 16>(nibbles);
+    for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+    return U32(bytes);
+#endif
+  }
 
 #ifdef __aarch64__
   static constexpr int kRegisters = 32;

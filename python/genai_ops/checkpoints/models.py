@@ -21,6 +21,7 @@ def quantize_model(
     skip: Iterable[str] = ("lm_head",),
     *,
     calibration: Batches | None = None,
+    activations: str | None = None,
 ) -> Model:
     """Replace the model's linear layers with `QuantizedLinear`, in place. Returns the model.
 
@@ -32,9 +33,11 @@ def quantize_model(
         skip: Each entry matches whole parts of a layer's dotted name, and may hold `*` and `?`, as
             "layers.0" and "*_proj" do. "lm_head" stands for every output head.
         calibration: Input tensors, or dicts of `forward`'s arguments. The float model runs on
-            them, and each linear layer gets a fixed input scale that fits what it saw.
+            them. A 4-bit or MX weight is then rounded to suit what its layer saw, and any other
+            linear layer gets a fixed input scale.
+        activations: "int8" multiplies 4-bit weights in integers, which is faster on a CPU.
     """
-    replace_layers(model, recipe, skip, calibration)
+    replace_layers(model, recipe, skip, calibration, activations)
     guard_weight_readers(model)
     return model
 

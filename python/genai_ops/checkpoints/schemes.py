@@ -22,11 +22,7 @@ FLOATS_KEY = "genai_ops_stored_as_floats"
 """In config.json: weights to quantize as they load, since transformers cannot read their codes."""
 _MODELOPT_FILE = "hf_quant_config.json"
 _KEYS = ("quantization_config", "compression_config")
-STORABLE = {
-    name: row
-    for name, row in FORMATS.items()
-    if (row.bits, row.scale, row.zero_point, row.tensor_scale) == (8, torch.float32, None, False)
-}
+STORABLE = {name: row for name, row in FORMATS.items() if not row.is_mixed}
 """The formats that checkpoints hold: plain codes and one tensor of scales."""
 
 

@@ -37,7 +37,7 @@ class LoraLinear(Linear):  # type: ignore[misc]
 
     def _get_base_layer_device_and_dtype(self, base_layer: Any) -> tuple[Any, Any]:
         """For the adapter, which would otherwise be cast to FP8."""
-        return base_layer.weight_scale.device, base_layer.float_dtype or torch.float32
+        return base_layer.packed_weight.device, base_layer.float_dtype or torch.float32
 
     merge = refuse_to_merge
 

@@ -40,7 +40,7 @@ def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def _layer(recipe: str, sizes: Sizes, backend: Any) -> Arguments:
     (m, n, k, _), row = sizes, FORMATS[recipe]
-    layout = backend.layout_for(row.element, k, row.has_fp8_rows)
+    layout = backend.layout_for(row.element, k, row.has_fp8_rows, row.is_mixed)
     shape, dtype = core.packed_form(layout, n, k, row.element)
     return {
         "input": _empty(m, k, dtype=BF16),

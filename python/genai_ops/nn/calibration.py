@@ -1,7 +1,7 @@
-"""Finds a fixed scale for each layer's input, from the largest magnitude that it sees."""
+"""Runs a model on sample batches, to learn what each layer's inputs are like."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,10 +14,11 @@ from genai_ops.weights.recipes import FORMATS
 
 Batches = Iterable[Tensor | Mapping[str, Any]]
 """Each is a model's first argument, or all its arguments by name."""
+_WIDEST_MOMENTS = 1280  # All of XᵀX could take more memory than the model.
 
 
 def check_calibration(caller: str, recipe: str, batches: Batches) -> None:
-    if not FORMATS[recipe].quantizes_input:
+    if not (FORMATS[recipe].quantizes_input or FORMATS[recipe].is_mixed):
         raise ValueError(
             f"{caller}: calibration sets the scales of quantized inputs, "
             f"but the {recipe} recipe does not quantize them"
@@ -32,36 +33,76 @@ def input_scales(
     caller: str, model: nn.Module, layers: Iterable[str], recipe: str, batches: Batches
 ) -> dict[str, Tensor]:
     """By the layer's name. One that no batch reaches gets none."""
-    layers, largest, row = list(layers), dict[str, Tensor](), FORMATS[recipe]
+    largest, row = dict[str, Tensor](), FORMATS[recipe]
 
-    def observe(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        x = args[0] if args else next(iter(kwargs.values()))
-        if x.numel():
-            seen = x.abs().max().float()
-            largest[name] = seen.maximum(largest.get(name, seen))
+    def observe(name: str, x: Tensor) -> None:
+        seen = x.abs().max().float()
+        largest[name] = seen.maximum(largest.get(name, seen))
+
+    _observe(caller, model, layers, batches, observe, largest, "scale each input as it comes")
+    floor = row.amax_floor or torch.finfo(torch.float16).tiny
+    return {
+        name: seen.clamp(min=floor).reshape(1) / row.largest_input for name, seen in largest.items()
+    }
+
+
+def input_moments(
+    caller: str, model: nn.Module, layers: Iterable[str], batches: Batches
+) -> dict[str, Tensor]:
+    """By the layer's name, the blocks on the diagonal of its inputs' XᵀX: [blocks, side, side]."""
+    moments: dict[str, Tensor] = {}
+    latest: list[Any] = [None] * 3
+
+    def observe(name: str, x: Tensor) -> None:
+        before = moments.get(name)
+        # Layers that have always had the same input, as q, k and v do, share one tensor.
+        if latest[0] is not x or latest[1] is not before:
+            k = x.shape[-1]
+            count = next(i for i in range(-(-k // _WIDEST_MOMENTS), k + 1) if k % i == 0)
+            parts = x.reshape(-1, count, k // count).transpose(0, 1).float()
+            with torch.autocast(x.device.type, enabled=False):
+                products = parts.mT @ parts
+            latest[:] = x, before, products if before is None else products.add_(before)
+        moments[name] = latest[2]
+
+    _observe(caller, model, layers, batches, observe, moments, "are rounded without it")
+    return moments
+
+
+def _observe(
+    caller: str,
+    model: nn.Module,
+    layers: Iterable[str],
+    batches: Batches,
+    observe: Callable[[str, Tensor], None],
+    results: dict[str, Tensor],
+    otherwise: str,
+) -> None:
+    """`observe` takes each input of each layer, and fills `results`."""
+    layers = list(layers)
+
+    def hook(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (x := args[0] if args else next(iter(kwargs.values()))).numel():
+            observe(name, x)
 
     with ExitStack() as undo, torch.no_grad():
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
         for name in layers:
-            hook = partial(observe, name)
+            layer = model.get_submodule(name)
             undo.enter_context(
-                model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
+                layer.register_forward_pre_hook(partial(hook, name), with_kwargs=True)
             )
         _run(caller, model.eval(), batches)
-    for name, seen in largest.items():
-        if not seen.isfinite():
+    for name, seen in results.items():
+        if not seen.isfinite().all():
             raise ValueError(f"{caller}: calibration gives {name} an input with NaN or infinity")
-    if unseen := [name for name in layers if name not in largest]:
+    if unseen := [name for name in layers if name not in results]:
         warnings.warn(
             f"{caller}: calibration does not reach {len(unseen)} layers, such as {unseen[0]!r}, "
-            "so they scale each input as it comes",
-            stacklevel=4,
+            f"so they {otherwise}",
+            stacklevel=5,
         )
-    floor = row.amax_floor or torch.finfo(torch.float16).tiny
-    return {
-        name: seen.clamp(min=floor).reshape(1) / row.largest_input for name, seen in largest.items()
-    }
 
 
 def _run(caller: str, model: nn.Module, batches: Batches) -> None:

@@ -7,24 +7,29 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from genai_ops.nn.calibration import Batches, check_calibration, input_scales
+from genai_ops.nn.calibration import Batches, check_calibration, input_moments, input_scales
 from genai_ops.nn.experts import Fp8Experts, Projection, is_fused_experts
 from genai_ops.nn.floats import is_conv1d, is_linear, matrix_of
 from genai_ops.nn.linear import QuantizedLinear, check_weight, linear_type
 from genai_ops.nn.migration import accept_floats
 from genai_ops.nn.selection import Selection, record
 from genai_ops.runtime.loading import require_own_memory
-from genai_ops.weights.recipes import check_recipe, quantize_weight
+from genai_ops.weights.recipes import FORMATS, check_activations, check_recipe, quantize_weight
 
 _logger = logging.getLogger("genai_ops")
 _logger.setLevel(_logger.level or logging.INFO)
 
 
 def replace_layers(
-    model: nn.Module, recipe: str, skip: Iterable[str], calibration: Batches | None = None
+    model: nn.Module,
+    recipe: str,
+    skip: Iterable[str],
+    calibration: Batches | None = None,
+    activations: str | None = None,
 ) -> None:
     caller = "quantize_model"
     check_recipe(caller, recipe)
+    check_activations(caller, recipe, activations)
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: model must be a Module, not {type(model).__name__}")
     if is_linear(model):
@@ -39,14 +44,17 @@ def replace_layers(
     for name, *_ in layers:
         _check(caller, name, model.get_submodule(name))
     linears = [name for name, *_ in layers if is_linear(model.get_submodule(name))]
-    scales = (
-        {} if calibration is None else input_scales(caller, model, linears, recipe, calibration)
-    )
+    scales, moments = {}, {}
+    if calibration is not None and FORMATS[recipe].is_mixed:
+        moments = input_moments(caller, model, linears, calibration)
+    elif calibration is not None:
+        scales = input_scales(caller, model, linears, recipe, calibration)
     tally = Tally()
     for names in layers:
-        layer = converted(floats := model.get_submodule(names[0]), recipe)
-        if names[0] in scales:
-            layer.input_scale = scales[names[0]]
+        floats = model.get_submodule(names[0])
+        layer = converted(floats, recipe, moments.pop(names[0], None))
+        if isinstance(layer, QuantizedLinear):
+            layer.input_scale, layer.activations = scales.get(names[0]), activations
         tally.add(floats, layer)
         for name in names:
             model.set_submodule(name, layer)
@@ -82,10 +90,10 @@ def _check(caller: str, name: str, layer: nn.Module) -> None:
         )
 
 
-def converted(layer: nn.Module, recipe: str) -> nn.Module:
+def converted(layer: nn.Module, recipe: str, moments: Tensor | None = None) -> nn.Module:
     if is_fused_experts(layer):
         return Fp8Experts.from_float(layer, recipe)
-    weight = quantize_weight(recipe, matrix_of(layer).contiguous())
+    weight = quantize_weight(recipe, matrix_of(layer).contiguous(), moments)
     return standing_in(linear_type(recipe)._holding(weight, None), layer, layer.bias)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from genai_ops.nn.packed import PackedModule
 from genai_ops.ops.derivatives import is_differentiated
 from genai_ops.ops.linear import _quantized_gemm, _quantized_linear, _with_linear_gradient
+from genai_ops.ops.mixed_linear import _mixed_linear
 from genai_ops.runtime import core
 from genai_ops.runtime.dtypes import FLOAT_DTYPES
 from genai_ops.runtime.loading import require_own_memory
@@ -23,10 +24,12 @@ from genai_ops.weights.recipes import (
     INPUT_SCALES,
     RECIPES,
     QuantizedWeight,
+    check_activations,
     check_recipe,
     format_of,
     quantize_weight,
     scale_shape,
+    why_unfit,
 )
 
 Layer = TypeVar("Layer", bound="QuantizedLinear")
@@ -65,6 +68,11 @@ class QuantizedLinear(PackedModule):
     (codes, [N, K]), `weight_scale` (fp32, 2-D) and `bias`. `dtype` is the bias's. It may also hold
     `input_scale`, a fixed scale for the input, or `input_scale_ub`, a cap on its magnitude.
     `block_size` replaces the block of a recipe whose scales vary along K.
+
+    A 4-bit or MX layer's `weight` has two 4-bit codes in a uint8, and its `weight_scale` is
+    [N, K / block] in the format's own type. NVFP4 adds `weight_global_scale`, and INT4 may add
+    `weight_zero_point` and `input_order`. With `activations="int8"`, a 4-bit weight is multiplied
+    in integers, by an input that is quantized block by block.
     """
 
     _recipes = ALL_RECIPES
@@ -79,10 +87,14 @@ class QuantizedLinear(PackedModule):
         *,
         recipe: str = "rowwise",
         block_size: tuple[int, int] | None = None,
+        activations: str | None = None,
     ) -> None:
         super().__init__()
-        caller, unit = type(self).__name__, core.BLOCK_DEPTH_UNIT
+        caller = type(self).__name__
         check_recipe(caller, recipe, self._recipes)
+        check_activations(caller, recipe, activations)
+        is_mixed = FORMATS[recipe].is_mixed
+        unit = core.MIXED_BLOCK_UNIT if is_mixed else core.BLOCK_DEPTH_UNIT
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             if size < 0:
                 raise ValueError(f"{caller}: {name} is {size}, but must not be negative")
@@ -93,35 +105,46 @@ class QuantizedLinear(PackedModule):
                 f"{caller}: block_size is {block_size}, but must be a block's N and K, "
                 f"with K a multiple of {unit}"
             )
+        if is_mixed and block_size[0] != 1:
+            raise ValueError(f"{caller}: block_size is {block_size}, but a {recipe} block's N is 1")
+        if reason := why_unfit(recipe, in_features, block_size):
+            raise ValueError(f"{caller}: {reason}")
+        self.activations = activations
         self.in_features, self.out_features, self.recipe = in_features, out_features, recipe
         self.block_size = (block_size[0], block_size[1])
         self._format = row = format_of(recipe, self.block_size)
-        weight = torch.zeros(out_features, in_features, dtype=row.element, device=device)
-        self.register_buffer("packed_weight", None, persistent=False)
-        self._hold(weight)
+        row_bytes = in_features * row.bits // 8
+        codes = torch.zeros(out_features, row_bytes, dtype=row.element, device=device)
         shape = scale_shape(recipe, out_features, in_features, self.block_size)
-        self.register_buffer("weight_scale", weight.new_ones(shape, dtype=row.scale))
-        for name in INPUT_SCALES:
-            self.register_buffer(name, None)
+        scale, one = codes.new_ones(shape, dtype=row.scale), codes.new_ones(1, dtype=torch.float32)
+        self.register_buffer("packed_weight", None, persistent=False)
+        self._hold_all(
+            QuantizedWeight(codes, scale, recipe, global_scale=one if row.tensor_scale else None)
+        )
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
         self.register_parameter("bias", nn.Parameter(zeros, requires_grad=False) if bias else None)
 
     @classmethod
-    def from_float(cls: type[Layer], linear: nn.Linear, recipe: str = "rowwise") -> Layer:
+    def from_float(
+        cls: type[Layer], linear: nn.Linear, recipe: str = "rowwise", activations: str | None = None
+    ) -> Layer:
         """Quantize a linear layer, which is left as it was."""
-        check_recipe(f"{cls.__name__}.from_float", recipe, cls._recipes)
-        check_convertible(f"{cls.__name__}.from_float", "linear", linear)
+        caller = f"{cls.__name__}.from_float"
+        check_recipe(caller, recipe, cls._recipes)
+        check_activations(caller, recipe, activations)
+        check_convertible(caller, "linear", linear)
+        if reason := why_unfit(recipe, linear.weight.shape[1]):
+            raise ValueError(f"{caller}: linear.{reason}")
         bias = None if linear.bias is None else linear.bias.detach().clone()
         layer = cls._holding(quantize_weight(recipe, linear.weight.detach()), bias)
+        layer.activations = activations
         return layer.train(linear.training)
 
     @classmethod
     def _holding(cls: type[Layer], weight: QuantizedWeight, bias: Tensor | None) -> Layer:
-        n, k = weight.codes.shape
+        n, k = weight.shape
         layer = cls(k, n, False, "meta", recipe=weight.recipe, block_size=weight.block_size)
-        layer._hold(weight.codes)
-        layer.weight_scale = weight.scale
-        layer.input_scale, layer.input_scale_ub = weight.input_scale, weight.input_scale_ub
+        layer._hold_all(weight)
         layer.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)
         return layer
 
@@ -130,6 +153,8 @@ class QuantizedLinear(PackedModule):
         buffers: dict[str, Any] = self._buffers
         n, k, own = self.out_features, self.in_features, self._parameters
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
+        if self._format.is_mixed:
+            return self._mixed_product(input, bias)
         if (
             buffers["input_scale"] is not None
             or buffers["input_scale_ub"] is not None
@@ -140,6 +165,24 @@ class QuantizedLinear(PackedModule):
             return y.reshape(*input.shape[:-1], n)
         weight, scale = buffers["packed_weight"], buffers["weight_scale"]
         return _quantized_linear(input, weight, scale, bias, n, k, self.recipe, self._layout)
+
+    def _mixed_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        held: dict[str, Any] = self._buffers
+        if held["order"] is not None:
+            x = self._rows_of(x).index_select(1, held["order"]).view(x.shape)
+        return _mixed_linear(
+            x,
+            held["packed_weight"],
+            held["packed_scale"],
+            held["packed_zero_point"],
+            held["factor"],
+            bias,
+            self.out_features,
+            self.in_features,
+            self.recipe,
+            self._layout,
+            self.activations == "int8",
+        )
 
     def _in_two_steps(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return self._multiply(*self._quantize(x), bias, x.dtype)
@@ -187,7 +230,7 @@ class QuantizedLinear(PackedModule):
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, recipe={self.recipe!r}"
-        )
+        ) + f", activations={self.activations!r}" * bool(self.activations)
 
 
 class Fp8Linear(QuantizedLinear):

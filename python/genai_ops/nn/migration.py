@@ -44,5 +44,6 @@ def _quantize(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
     is_float = isinstance(weight, Tensor) and weight.dtype in FLOAT_DTYPES and weight.dim() == 2
     if is_float and prefix + "weight_scale" not in state:
         matrix: Any = weight.T if layer.was_transposed else weight  # type: ignore[union-attr]
-        new = quantize_weight(layer.recipe, matrix.detach().contiguous())
-        state.update({prefix + "weight": new.codes, prefix + "weight_scale": new.scale})
+        if matrix.shape == (layer.out_features, layer.in_features):
+            new = quantize_weight(layer.recipe, matrix.detach().contiguous())
+            state.update({prefix + name: part for name, part in new.parts.items()})

@@ -11,17 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from genai_ops.nn import mixed
 from genai_ops.ops.fakes import count_blocks
-from genai_ops.ops.linear import layer_name
 from genai_ops.runtime import loading
 from genai_ops.runtime.dtypes import FP8_DTYPES
 from genai_ops.weights.packing import best_layout, pack, unpack, without_casting
-from genai_ops.weights.recipes import BLOCK, INPUT_SCALES, Format, QuantizedWeight, format_of
+from genai_ops.weights.recipes import BLOCK, INPUT_SCALES, PARTS, Format, QuantizedWeight, format_of
 
 
 class PackedModule(nn.Module):
     packed_weight: Tensor
-    weight_scale: Tensor
     input_scale: Tensor | None
     input_scale_ub: Tensor | None
     bias: nn.Parameter | None
@@ -29,6 +28,8 @@ class PackedModule(nn.Module):
     out_features: int
     recipe: str
     block_size = BLOCK
+    activations: str | None = None
+    """With "int8", it multiplies a 4-bit weight in integers. None is the recipe's own."""
     _format: Format
     float_dtype: torch.dtype | None = None
     """That of the layer that this one replaced in a model, as casts have changed it since."""
@@ -55,6 +56,15 @@ class PackedModule(nn.Module):
         weight = self.dequantize(self.float_dtype)
         return weight.T if self.was_transposed else weight
 
+    @property
+    def weight_scale(self) -> Any:
+        """The buffer; or for a 4-bit or MX weight, whose scales are packed too, a plain copy."""
+        if "packed_scale" in self._buffers:
+            return mixed.plain_parts(self)["scale"]
+        if "weight_scale" not in self._buffers:
+            raise AttributeError("weight_scale")
+        return self._buffers["weight_scale"]
+
     def _reading_parent(self, frame: FrameType | None) -> str:
         """Its class. Hooks, and code that also reads the scales, know that they get codes."""
         frame, owner = frame and frame.f_back, None
@@ -69,7 +79,8 @@ class PackedModule(nn.Module):
 
     def _codes(self) -> Tensor:
         loading.require_own_memory(self._name, self)
-        return unpack(self.packed_weight, self._layout, self.out_features, self.in_features)
+        row_bytes = self.in_features * self._format.bits // 8
+        return unpack(self.packed_weight, self._layout, self.out_features, row_bytes)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The weight that the codes and scales stand for."""
@@ -77,17 +88,32 @@ class PackedModule(nn.Module):
 
     @property
     def _name(self) -> str:
-        return layer_name(self._format.element)
+        return "Fp8Linear" if self._format.is_fp8 else "QuantizedLinear"
 
     def _held(self) -> QuantizedWeight:
+        if self._format.is_mixed:
+            parts = mixed.plain_parts(self)
+            return QuantizedWeight(
+                self._codes(), recipe=self.recipe, block_size=self.block_size, **parts
+            )
         input_scales = self.input_scale, self.input_scale_ub
         return QuantizedWeight(
             self._codes(), self.weight_scale, self.recipe, self.block_size, *input_scales
         )
 
+    def _hold_all(self, weight: QuantizedWeight) -> None:
+        self._hold(weight.codes)
+        if self._format.is_mixed:
+            for name, buffer in mixed.buffers_of(weight).items():
+                self.register_buffer(name, buffer, persistent=False)
+        else:
+            self.register_buffer("weight_scale", weight.scale)
+        for name in INPUT_SCALES:
+            self.register_buffer(name, getattr(weight, name))
+
     def _hold(self, weight: Tensor) -> None:
         """Packs a plain weight for its device's back end."""
-        layout = best_layout(weight.device, weight.dtype, weight.shape[1], self._format)
+        layout = best_layout(weight.device, weight.dtype, self.in_features, self._format)
         self.packed_weight, self._layout = pack(weight, layout), layout
         self._weight_dtype = weight.dtype
 
@@ -102,7 +128,7 @@ class PackedModule(nn.Module):
             return without_casting(fn, tensor) if is_ours else fn(tensor)
 
         if self.float_dtype is not None:
-            self.float_dtype = fn(self.weight_scale.new_empty(0, dtype=self.float_dtype)).dtype
+            self.float_dtype = fn(self.packed_weight.new_empty(0, dtype=self.float_dtype)).dtype
         nn.Module._apply(self, keeping_quantized_dtypes, recurse)
         self.packed_weight = self.packed_weight.contiguous()  # Undoes channels_last.
         device, k = self.packed_weight.device, self.in_features
@@ -114,9 +140,10 @@ class PackedModule(nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         # The weight is a copy, so all are: a later load must not change half of a saved state.
-        destination[prefix + "weight"] = self._codes()
+        copies = self._held().parts if self._format.is_mixed else {"weight": self._codes()}
+        destination.update({prefix + name: copy for name, copy in copies.items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for key in (prefix + name for name in ("weight_scale", "bias", *INPUT_SCALES)):
+        for key in (prefix + name for name in self._keys if name not in copies):
             if key in destination and not keep_vars:
                 destination[key] = destination[key].clone()
 
@@ -144,25 +171,44 @@ class PackedModule(nn.Module):
             ]
             return
         with loading.writing_to(self):
-            if (weight := given.pop("weight", None)) is None:
-                missing_keys.append(prefix + "weight")
+            parts = [name for name in PARTS if name in given and name not in self._buffers]
+            if "weight" in given:
+                self._load_weight({name: given.pop(name) for name in parts}, assign)
             else:
-                self._load_weight(weight, assign)
+                missing_keys += [
+                    prefix + key for key in keys if key in PARTS.keys() - self._buffers.keys()
+                ]
             for name in given.keys() - keys:
                 setattr(self, name, given[name].to(self.packed_weight.device, copy=True))
-            others = {key: value for key, value in state_dict.items() if key != prefix + "weight"}
+            loaded = {prefix + name for name in parts}
+            others = {key: value for key, value in state_dict.items() if key not in loaded}
             others |= {prefix + name: value for name, value in given.items()}
             super()._load_from_state_dict(others, prefix, local_metadata, *rest)
 
     @property
     def _keys(self) -> list[str]:
         """Of its state dict."""
-        others = ("weight_scale", "bias", *INPUT_SCALES)
-        return ["weight", *(name for name in others if getattr(self, name) is not None)]
+        own = mixed.keys_of(self) if self._format.is_mixed else ["weight", "weight_scale"]
+        return [
+            *own,
+            *(name for name in ("bias", *INPUT_SCALES) if getattr(self, name) is not None),
+        ]
 
-    def _load_weight(self, weight: Tensor, assign: bool) -> None:
+    def _load_weight(self, parts: dict[str, Tensor], assign: bool) -> None:
         """Whatever shares this layer's tensors sees new codes and new scales, or neither."""
-        if assign:
+        weight = parts["weight"]
+        if self._format.is_mixed:
+            device = (weight if assign else self.packed_weight).device
+            fields: dict[str, Any] = {
+                PARTS[name]: each.detach().to(device) for name, each in parts.items()
+            }
+            whole = QuantizedWeight(recipe=self.recipe, **fields)
+            if assign:
+                self._hold_all(whole)
+            else:
+                packed = {"packed_weight": pack(whole.codes, self._layout)}
+                mixed.overwrite(self, mixed.buffers_of(whole) | packed)
+        elif assign:
             self._hold(weight)
         elif weight.dtype == self._weight_dtype:
             self.packed_weight.copy_(pack(weight, self._layout))
@@ -177,9 +223,13 @@ class PackedModule(nn.Module):
         # A new weight may bring input scales that the layer did not have.
         adopts = row.quantizes_input and prefix + "weight" in state_dict
         names = [*self._keys, *(INPUT_SCALES if adopts else ())]
-        wanted = {name: shapes.get(name, (1,)) for name in names}
+        wanted = {
+            name: shapes.get(name, (1,)) for name in names if not (row.is_mixed and name in PARTS)
+        }
         dtypes = FP8_DTYPES if row.is_fp8 else (row.element,)
         given = loading.checked_weight(self._name, self, state_dict, prefix, wanted, dtypes, assign)
+        if row.is_mixed:
+            given |= mixed.checked(self, state_dict, prefix, assign)
         if "bias" in given and not assign:
             given["bias"] = given["bias"].to(self.bias, copy=True)
         return given

@@ -13,7 +13,7 @@ from genai_ops.nn.experts import is_fused_experts
 from genai_ops.nn.floats import is_conv1d, is_linear, is_plain
 from genai_ops.nn.migration import accept_codes
 from genai_ops.nn.readers import weight_readers
-from genai_ops.weights.recipes import FORMATS
+from genai_ops.weights.recipes import FORMATS, why_unfit
 
 HEAD = "lm_head"
 """In `skip`, it stands for every output head."""
@@ -42,6 +42,10 @@ def matrix_elements(module: nn.Module) -> int:
 
 def _is_experts(module: nn.Module) -> bool:
     return "Expert" in type(module).__name__ and matrix_elements(module) > 0
+
+
+def _inputs(layer: Any) -> int:
+    return layer.weight.shape[0 if is_conv1d(layer) else 1]
 
 
 def _outputs(layer: Any) -> int:
@@ -162,6 +166,8 @@ class Selection:
                 reasons[layer] = _A_HEAD
             else:
                 reasons[layer] = self.why_skipped(layer, patterns) or self.why_float(layer)
+            if not reasons[layer] and is_linear(layer):
+                reasons[layer] = why_unfit(recipe, _inputs(layer))
         chosen = [layer for layer, reason in reasons.items() if not reason]
         if heads := [layer for layer in chosen if self.is_head(layer)]:
             _warn(

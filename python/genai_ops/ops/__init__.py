@@ -2,7 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from genai_ops.ops import activation, bucketize, fnuz, gemm, grouped, linear, lookup, quantize
+from genai_ops.ops import (
+    activation,
+    bucketize,
+    fnuz,
+    gemm,
+    grouped,
+    linear,
+    lookup,
+    mixed_linear,
+    quantize,
+)
 from genai_ops.ops.registry import FUNCTIONS
 
 if TYPE_CHECKING:

@@ -82,7 +82,7 @@ def _input_gradient(a: Any, gradient: Tensor, block: tuple[int, int]) -> Tensor:
     return gradient @ dequantized(codes, a.weight_scale, block, gradient.dtype)
 
 
-def _bias_gradient(_: Any, gradient: Tensor) -> Tensor:
+def bias_gradient(_: Any, gradient: Tensor) -> Tensor:
     return gradient[None].flatten(0, -2).sum(0, dtype=torch.float32)
 
 
@@ -90,7 +90,7 @@ def _bias_gradient(_: Any, gradient: Tensor) -> Tensor:
     lambda a: a.input.new_empty((*a.input.shape[:-1], a.out_features)),
     gradients={
         "input": lambda a, gradient: _input_gradient(a, gradient, core.FORMATS[a.recipe]["block"]),
-        "bias": _bias_gradient,
+        "bias": bias_gradient,
     },
     buffers=["weight", "weight_scale", "bias"],
     caller=lambda a: layer_name(a.weight.dtype),
@@ -133,7 +133,7 @@ def _quantized_gemm(
     in_python=True,
     gradients={
         "input": lambda a, gradient: _input_gradient(a, gradient, (a.block_n, a.block_k)),
-        "bias": _bias_gradient,
+        "bias": bias_gradient,
         "result": lambda _, gradient: gradient,
     },
     caller=lambda a: layer_name(a.weight.dtype),

@@ -14,7 +14,7 @@ def best_layout(device: torch.device, dtype: torch.dtype, k: int, row: Format) -
     """A device with no back end gets the CPU's."""
     if isinstance(backend := usable_backend(device) or LIBRARIES["cpu"].loaded, str):
         raise RuntimeError(f"a weight cannot be packed: the cpu back end is unavailable: {backend}")
-    return backend.layout_for(dtype, k, row.has_fp8_rows)
+    return backend.layout_for(dtype, k, row.has_fp8_rows, row.is_mixed)
 
 
 def _in_reach(tensor: Tensor) -> Tensor:
