@@ -8,8 +8,10 @@ from genai_ops.ops import (
     fnuz,
     gemm,
     grouped,
+    int4,
     linear,
     lookup,
+    microscaled,
     mixed_linear,
     quantize,
 )
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from genai_ops.ops.fnuz import *
     from genai_ops.ops.gemm import *
     from genai_ops.ops.grouped import *
+    from genai_ops.ops.int4 import *
+    from genai_ops.ops.microscaled import *
     from genai_ops.ops.quantize import *
 
 _PUBLIC = FUNCTIONS | {"ck_preshuffle": gemm.ck_preshuffle, "to_fnuz": fnuz.to_fnuz}
