@@ -65,7 +65,28 @@ Work work_of(const Queue& queue, const Selection& selection, const GemmShape& sh
   return work;
 }
 
+void run(const Queue& queue, const Instance& instance, const Work& work) {
+  const auto& [name, family, tile, launch] = instance;
+  Step step(name, tile.m, tile.n, tile.k, work.blocks());
+  step.k_slices = work.slices;
+  if (!queue.explains(step)) launch(work, queue.stream());
+  if (work.slices > 1) reduce_slices(queue, work);
+}
+
+bool tiled_mixed_gemm(const Queue& queue, const GemmProblem& problem) {
+  const GroupedGemm parts[] = {{problem, problem.groups[0]}};
+  const GemmShape shape = gpu::shape_of(problem, parts);
+  const auto selection =
+      select_mixed(instances(), shape, *problem.mixed, queue.machine(), queue.choice());
+  if (!selection) return false;
+  Work work = work_of(queue, *selection, shape, parts, 1);
+  work.x_coding = problem.mixed->x, work.w_coding = problem.mixed->w;
+  run(queue, selection->instance, work);
+  return true;
+}
+
 void gemm(const Queue& queue, const GemmProblem& problem) {
+  if (problem.mixed) return gpu::mixed_gemm(queue, problem, {gemm, tiled_mixed_gemm});
   std::vector<GroupedGemm> parts = gpu::parts_of(queue, problem);
   if (parts.empty()) return;
   if (problem.parallelism.max_units)
@@ -76,12 +97,7 @@ void gemm(const Queue& queue, const GemmProblem& problem) {
   const Selection selection =
       select(instances(), shape, problem.parallelism.split_k, queue.machine(), queue.choice());
   const float factor = gpu::stage_inputs(queue, problem, parts, selection.form);
-  const Work work = work_of(queue, selection, shape, parts, factor);
-  const auto& [name, family, tile, launch] = selection.instance;
-  Step step(name, tile.m, tile.n, tile.k, work.blocks());
-  step.k_slices = work.slices;
-  if (!queue.explains(step)) launch(work, queue.stream());
-  if (work.slices > 1) reduce_slices(queue, work);
+  run(queue, selection.instance, work_of(queue, selection, shape, parts, factor));
 }
 
 const WeightLayout& layout_for(const WeightUse& use) {

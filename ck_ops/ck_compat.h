@@ -37,11 +37,16 @@ GENAI_DEVICE void require_hooked(bool is_hooked) {
 }
 
 // One unit is one row of a table: kFamily and kTile.
-constexpr Dtype kW = kFamily == Family::bf16   ? Dtype::bf16
-                     : kFamily == Family::int8 ? Dtype::i8
-                     : kFamily == Family::f32  ? Dtype::f32
-                                               : gpu::kOwnFp8;
-using L = Layout<kTile, kFamily == Family::weight_only ? Dtype::bf16 : kW, kW>;
+constexpr Dtype kW = kFamily == Family::bf16 || kFamily == Family::int4    ? Dtype::bf16
+                     : kFamily == Family::int8 || kFamily == Family::mxfp4 ? Dtype::i8
+                     : kFamily == Family::f32                              ? Dtype::f32
+                                                                           : gpu::kOwnFp8;
+// The MX op sees a byte as one element, and a square of four matrix instructions as one.
+constexpr Tile kSeenTile = [](Tile tile) {
+  if (kFamily == Family::mxfp4) tile.k /= 2, tile.mfma *= 2;
+  return tile;
+}(kTile);
+using L = Layout<kSeenTile, kFamily == Family::weight_only ? Dtype::bf16 : kW, kW>;
 using Sum = std::conditional_t<kFamily == Family::int8, int32_t, float>;
 using TileResults = Results<L, Sum>;
 
@@ -130,13 +135,14 @@ GENAI_DEVICE constexpr int lds_bytes() {
 // The form of the pipeline for `kSteps` of K. It must also suit the other counts that share it.
 template <class Grid, int kSteps>
 struct Form {
-  static constexpr bool kLoops = Grid::CalculateHasMainKBlockLoop(kSteps * kTile.k);
-  static constexpr auto kTail = Grid::CalculateKBlockLoopTailNum(kSteps * kTile.k);
+  static constexpr bool kLoops = Grid::CalculateHasMainKBlockLoop(kSteps * kSeenTile.k);
+  static constexpr auto kTail = Grid::CalculateKBlockLoopTailNum(kSteps * kSeenTile.k);
 
   template <int kOther>
-  static constexpr bool kSuits = kernel_steps(kFamily, kTile, kOther) != kSteps ||
-                                 (Grid::CalculateHasMainKBlockLoop(kOther * kTile.k) == kLoops &&
-                                  Grid::CalculateKBlockLoopTailNum(kOther * kTile.k) == kTail);
+  static constexpr bool kSuits =
+      kernel_steps(kFamily, kTile, kOther) != kSteps ||
+      (Grid::CalculateHasMainKBlockLoop(kOther * kSeenTile.k) == kLoops &&
+       Grid::CalculateKBlockLoopTailNum(kOther * kSeenTile.k) == kTail);
   static_assert(kSuits<kSteps + 1> && kSuits<kSteps + 2> && kSuits<kSteps + 4>,
                 "this CK's pipeline prefetches otherwise than kernel_steps() in instance.h says");
 };
@@ -155,7 +161,7 @@ GENAI_DEVICE auto problem_of(const Task& task) {
   problem.MBlock = problem.NBlock = problem.KBatch = 1;
   constexpr uint32_t kLoaded = std::max(L::XCopy::kVector, L::WCopy::kVector);
   problem.K = problem.KRead = (uint32_t(tile.k) + kLoaded - 1) / kLoaded * kLoaded;
-  problem.KPadded = steps_over<uint32_t>(kFamily, kTile, problem.K) * kTile.k;
+  problem.KPadded = steps_over<uint32_t>(kFamily, kSeenTile, problem.K) * kSeenTile.k;
   problem.AK0 = problem.KPadded / L::XCopy::kVector;
   problem.BK0 = problem.KPadded / L::WCopy::kVector;
   problem.StrideA = uint32_t(tile.x.row_bytes) / size_of(L::kX);

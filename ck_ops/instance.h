@@ -8,7 +8,17 @@
 namespace genai_ops::ck_ops {
 
 // The tables of tiles/*.toml. docs/amd.md says which problems each takes.
-enum class Family : int32_t { rowwise, preshuffled, blockwise, weight_only, bf16, int8, f32 };
+enum class Family : int32_t {
+  rowwise,
+  preshuffled,
+  blockwise,
+  weight_only,
+  bf16,
+  int8,
+  f32,
+  int4,
+  mxfp4
+};
 
 enum class Pipeline : int32_t {
   interwave_v1,
@@ -39,6 +49,7 @@ struct Tile {
 constexpr int kernel_steps(Family family, const Tile& tile, int64_t steps) {
   const int version = tile.version();
   if (family == Family::blockwise && version == 1) return steps < 3 ? steps : 3;
+  if (family == Family::mxfp4) return steps >= 3 ? 4 - steps % 2 : 0;
   // The largest tiles take minutes to compile, and few weights have an odd count.
   const bool is_only_even =
       family == Family::preshuffled ? tile.m * tile.n > 128 * 128 : version == 2;

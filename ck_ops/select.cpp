@@ -48,7 +48,49 @@ Selection skinny(Family family, const GemmShape& p, const gpu::InputForm& form, 
   return {{kSkinny, family, tile, launch_skinny}, form, round_up(ceil_div(p.most_k, slices), unit)};
 }
 
+Selection with_slices(const Instance& row, const GemmShape& p, const gpu::InputForm& form,
+                      int64_t split_k, const gpu::Machine& machine, const gpu::Choice& choice) {
+  int64_t slices = split_k;
+  if (split_k == 1 && row.name == choice.name) {
+    for (slices = choice.slices; !slice_k_of(row, p, slices);) --slices;
+  } else if (split_k == 1) {
+    slices = gpu::best_slices(p, form, row.tile, machine,
+                              [&](int64_t count) { return steps_of(row, p, count); });
+  }
+  return {row, form, slice_k_of(row, p, slices)};
+}
+
+// The kernels count in 32 bits, and take each scale from an aligned word.
+bool can_read(const BlockScales& scales, int64_t rows, int64_t blocks) {
+  if (!scales.data) return true;
+  const int64_t address = reinterpret_cast<intptr_t>(scales.data) | scales.step;
+  return address % size_of(scales.dtype) == 0 && scales.down(rows) + scales.along(blocks) < 1 << 30;
+}
+
 }  // namespace
+
+std::optional<Selection> select_mixed(std::span<const Instance> instances, const GemmShape& p,
+                                      const MixedInputs& inputs, const gpu::Machine& machine,
+                                      std::string_view choice_text) {
+  // A tile decodes W anew for each band of X. From here on, widening it once should cost less.
+  constexpr int64_t kMostInt4Rows = 1024;
+  const bool is_mx = p.x_dtype == Dtype::e2m1 && p.w_dtype == Dtype::e2m1 &&
+                     inputs.w.scale.dtype == Dtype::e8m0 && inputs.w.block.value == 32;
+  const int64_t blocks = p.most_k / inputs.w.block.value;
+  if (!(is_mx || p.w_dtype == Dtype::i4) || p.most_k > kDeepest ||
+      !can_read(inputs.x.scale, p.m, blocks) || !can_read(inputs.w.scale, p.n, blocks) ||
+      !can_read(inputs.w.zero, p.n, blocks)) {
+    return std::nullopt;
+  }
+  const gpu::InputForm form{p.x_dtype, p.w_dtype, {}, false, true};
+  const gpu::Choice choice(choice_text);
+  const Instance* const row =
+      gpu::best_row(instances, p, form, machine, choice.name, [&](const Instance& each) {
+        return each.family == (is_mx ? Family::mxfp4 : Family::int4) ? steps_of(each, p, 1) : 0;
+      });
+  if (!row || (!is_mx && p.m > kMostInt4Rows && row->name != choice.name)) return std::nullopt;
+  return with_slices(*row, p, form, 1, machine, choice);
+}
 
 Selection select(std::span<const Instance> instances, const GemmShape& p, int64_t split_k,
                  const gpu::Machine& machine, std::string_view choice_text) {
@@ -90,15 +132,7 @@ Selection select(std::span<const Instance> instances, const GemmShape& p, int64_
       const int64_t slices = split_k == 1 && choice.name == kSkinny ? choice.slices : split_k;
       return skinny(family, p, form, slices, machine);
     }
-    if (!row) continue;
-    int64_t slices = split_k;
-    if (split_k == 1 && is_chosen) {
-      for (slices = choice.slices; !slice_k_of(*row, p, slices);) --slices;
-    } else if (split_k == 1) {
-      slices = gpu::best_slices(p, form, row->tile, machine,
-                                [&](int64_t count) { return steps_of(*row, p, count); });
-    }
-    return {*row, form, slice_k_of(*row, p, slices)};
+    if (row) return with_slices(*row, p, form, split_k, machine, choice);
   }
   throw std::logic_error("the tile table has no row for this problem");
 }

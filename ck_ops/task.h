@@ -28,6 +28,7 @@ struct Task {
   Epilogue epilogue;
   uint32_t index, slice;  // Among the Work's tiles and slices.
   int32_t first_k, whole_k;
+  int64_t row, column;  // The first ones, where there is no table.
 };
 
 // Sets all of `task`, with the whole of K, and returns whether the tile has results.
@@ -63,6 +64,7 @@ GENAI_DEVICE bool find_tile(const Work& work, uint32_t blocks, Task& task) {
   tile.w_scale.data += (column >> work.w_scale_shift) * tile.w_scale.row_bytes;
   if (tile.bias) tile.bias += column * bytes_of_float(work.epilogue.bias_dtype);
   task.epilogue = work.epilogue, task.first_k = 0, task.whole_k = tile.k;
+  task.row = int64_t{band} * work.rows, task.column = column;
   return int(tile.m) > 0 && tile.n > 0;
 }
 
@@ -79,8 +81,8 @@ GENAI_DEVICE bool find_task(const Work& work, Task& task) {
   task.first_k = task.slice * work.slice_k;
   if (task.first_k >= task.whole_k) return false;
   tile.k = std::min(task.whole_k - task.first_k, work.slice_k);
-  tile.x.data += uint32_t(task.first_k) * size_of(kXType);
-  tile.w.data += uint32_t(task.first_k) * size_of(kWType) * (work.preshuffled ? kShuffleSide : 1);
+  tile.x.data += bytes_of(kXType, uint32_t(task.first_k));
+  tile.w.data += bytes_of(kWType, uint32_t(task.first_k)) * (work.preshuffled ? kShuffleSide : 1);
   if (kBlockScaled) {
     const uint32_t block = uint32_t(task.first_k) / kGroupwiseSide;
     tile.x_scale.data = tile.x_scale.at(0, block), tile.w_scale.data = tile.w_scale.at(0, block);

@@ -1,7 +1,7 @@
 // What a GEMM's kernels are given. A block takes one tile of the result, over one slice of K.
 #pragma once
 
-#include "core/divisor.h"
+#include "core/coding.h"
 #include "core/problems.h"
 
 namespace genai_ops::ck_ops {
@@ -42,6 +42,7 @@ struct Work {
   float*
       partial_sums;  // [slices, tiles, rows, columns], where K is split. Those of int8 are int32.
   GemmGroup whole;   // Staged. It is not read if there is a table.
+  Coding x_coding, w_coding;  // Of a mixed-input GEMM.
 };
 
 }  // namespace genai_ops::ck_ops

@@ -38,7 +38,19 @@ bool is_yet_to_be_told(const Queue& queue) {
   return queue.explainer() || !told[uint8_t(queue.device())].exchange(true);
 }
 
+bool tiled_mixed_gemm(const Queue& queue, const GemmProblem& problem) {
+  const GroupedGemm parts[] = {{problem, problem.groups[0]}};
+  const gpu::GemmShape shape = gpu::shape_of(problem, parts);
+  const Device device = device_of(queue);
+  const Coding& coding = problem.mixed->w;
+  const Selection selection =
+      select_mixed(instances(), device, shape, coding.block.value, queue.choice());
+  if (selection.instance) hopper_gemm(queue, selection, shape, parts, 1, device.units, coding);
+  return selection.instance;
+}
+
 void gemm(const Queue& queue, const GemmProblem& problem) {
+  if (problem.mixed) return gpu::mixed_gemm(queue, problem, {gemm, tiled_mixed_gemm});
   std::vector<GroupedGemm> parts = gpu::parts_of(queue, problem);
   if (parts.empty()) return;
   Device device = device_of(queue);

@@ -18,7 +18,7 @@
 // clang-format on
 
 #include "cutlass_features.h"  // The build writes it: a macro for each file in probes/.
-#include "cutlass_ops/hopper/instance.h"
+#include "cutlass_ops/hopper/mixed.h"
 
 #if GENAI_HAS_BLOCK_SCALED_ACCUM_SCHEDULES
 #define GENAI_BLOCKWISE(Schedule) gemm::Schedule##FP8BlockScaledAccum
@@ -28,14 +28,65 @@
 
 namespace genai_ops::cutlass_ops::compat {
 
+// A main loop's tiles, and after them a 4-bit W's scales.
+template <class Storage, int kStages, Dtype kElement>
+struct ScaledTiles : Storage {
+  RowScales<kElement> scales[kStages][kMixedRows];
+};
+
+}  // namespace genai_ops::cutlass_ops::compat
+
+namespace cutlass::gemm::collective::detail {
+
+// The mixed-input loop leaves reading and decoding A to this class. An unsigned A stands for e2m1.
+template <class Policy, class TileShape, bool kSigned, class... Rest>
+struct MixedInputUtils<
+    CollectiveMma<Policy, TileShape, cute::tuple<integer_subbyte<4, kSigned>>, Rest...>> {
+  static constexpr auto kElement = kSigned ? genai_ops::Dtype::i4 : genai_ops::Dtype::e2m1;
+  using Fragment = genai_ops::cutlass_ops::Fragment<kElement>;
+
+  // These size its own loads and scales, which we do not use.
+  static constexpr int elements_per_smem_scale() { return 0; }
+  static constexpr int elements_per_smem_zero() { return 0; }
+  static constexpr uint32_t compute_tma_transaction_bytes_mk() { return 0; }
+  static constexpr uint32_t compute_tma_transaction_bytes_nk() { return 0; }
+  static constexpr uint32_t compute_tma_transaction_bytes_extra() { return 0; }
+  CUTLASS_DEVICE static int retile_extra_mma_info(const auto&...) { return 0; }
+
+  template <class Storage>
+  CUTLASS_DEVICE static Fragment partition_extra_mma_info(const auto&, Storage& storage) {
+    using Tiles = genai_ops::cutlass_ops::compat::ScaledTiles<Storage, Policy::Stages, kElement>;
+    return {reinterpret_cast<const uint8_t*>(&storage.smem_A),
+            static_cast<Tiles&>(storage).scales[0]};
+  }
+
+  CUTLASS_DEVICE static void copy_tensors_MK(const auto&, const auto&, const auto&,
+                                             Fragment& fragment, int, int run, int stage) {
+    if (run == 0) fragment.load(stage);
+  }
+
+  CUTLASS_DEVICE static void dequantize_A_kblock(const auto&, auto& values,
+                                                 const Fragment& fragment, int run) {
+    auto pairs = cute::recast<uint32_t>(values);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pairs(i, 0, run) = fragment.decoded(run, i);
+  }
+};
+
+}  // namespace cutlass::gemm::collective::detail
+
+namespace genai_ops::cutlass_ops::compat {
+
 namespace gemm = cutlass::gemm;
 
 template <bool kFirst, class First, class Second>
 using Either = std::conditional_t<kFirst, First, Second>;
 
 template <Dtype kType>
-using Element = Either<kType == Dtype::i8, int8_t,
-                       Either<kType == Dtype::bf16, cutlass::bfloat16_t, cutlass::float_e4m3_t>>;
+using Element =
+    Either<bit_width(kType) == 4, cutlass::integer_subbyte<4, kType == Dtype::i4>,
+           Either<kType == Dtype::i8, int8_t,
+                  Either<kType == Dtype::bf16, cutlass::bfloat16_t, cutlass::float_e4m3_t>>>;
 
 template <Family kFamily, Tile kTile, int kOtherBytes>
 struct Builder {
@@ -65,17 +116,22 @@ struct Builder {
                                        GENAI_BLOCKWISE(KernelTmaWarpSpecializedCooperative)>>;
 
   // The mixed-input loop's storage ends in empty arrays, which its builder does not count.
-  static constexpr int kPadding = kFamily == Family::weight_only ? 1024 : 0;
+  static constexpr int kPadding = kFamily == Family::weight_only || is_4_bit(kFamily) ? 1024 : 0;
+  // Nor does it know of our scales.
+  static constexpr int kMixedStageBytes =
+      kMixedDepth * (2 * kTile.m + kMixedRows / 2) + kMixedRows * 16;
+  using Stages = Either<is_4_bit(kFamily),
+                        gemm::collective::StageCount<(kHopperSharedBytes - kOtherBytes - kPadding) /
+                                                     kMixedStageBytes>,
+                        gemm::collective::StageCountAutoCarveout<kOtherBytes + kPadding>>;
 
   // Only its loads depend on the cluster, and we make our own.
   using Mainloop = typename gemm::collective::CollectiveBuilder<
       cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, A,
-      Layout<cutlass::layout::RowMajor, typename Blocks::LayoutSFA>, 16 / sizeof(A), B,
-      Layout<cutlass::layout::ColumnMajor, typename Blocks::LayoutSFB>, 16 / sizeof(B),
+      Layout<cutlass::layout::RowMajor, typename Blocks::LayoutSFA>, 128 / cute::sizeof_bits_v<A>,
+      B, Layout<cutlass::layout::ColumnMajor, typename Blocks::LayoutSFB>, 16 / sizeof(B),
       Either<kFamily == Family::int8, int32_t, float>, TileShape,
-      cute::Shape<cute::_1, cute::_1, cute::_1>,
-      gemm::collective::StageCountAutoCarveout<kOtherBytes + kPadding>,
-      KernelSchedule>::CollectiveOp;
+      cute::Shape<cute::_1, cute::_1, cute::_1>, Stages, KernelSchedule>::CollectiveOp;
 };
 
 // One of the main loops, by what the kernel needs of it. Its stages take all of the shared memory
@@ -85,7 +141,10 @@ struct Loop {
   using Mainloop = typename Builder<kFamily, kTile, kOtherBytes>::Mainloop;
   using Pipeline = typename Mainloop::MainloopPipeline;
   using State = typename Mainloop::PipelineState;
-  using Tiles = typename Mainloop::TensorStorage;
+  using Tiles =
+      Either<is_4_bit(kFamily),
+             ScaledTiles<typename Mainloop::TensorStorage, Pipeline::Stages, w_dtype_of(kFamily)>,
+             typename Mainloop::TensorStorage>;
   using Sum = typename Mainloop::ElementAccumulator;
   using Turns = cutlass::OrderedSequenceBarrier<1, 2>;
 
@@ -150,7 +209,7 @@ struct Loop {
   CUTLASS_DEVICE static typename Pipeline::Params parameters() {
     typename Pipeline::Params both;
     both.num_consumers = 32 * kTile.warps();
-    both.num_producers = Mainloop::NumProducerThreadEvents;
+    both.num_producers = Mainloop::NumProducerThreadEvents + is_4_bit(kFamily) * gpu::kWave;
     return both;
   }
 };

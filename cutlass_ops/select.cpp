@@ -14,6 +14,7 @@ constexpr Dtype kFp8 = Dtype::e4m3fn;
 constexpr int64_t kDecodingRows = kDecoding.m();
 
 Family family_of(const GemmShape& p) {
+  if (bit_width(p.w_dtype) == 4) return p.w_dtype == Dtype::i4 ? Family::int4 : Family::fp4;
   if (p.blocks.depth) return Family::blockwise;
   if (p.x_dtype == Dtype::i8) return Family::int8;
   if (p.w_dtype != kFp8) return Family::bf16;
@@ -105,6 +106,17 @@ const gpu::Machine& usual_machine(int32_t capability) {
   if (capability == kHopper) return sm_90a;
   const bool is_for_a_data_center = capability % 10 == 0 && capability < 120;
   return is_for_a_data_center ? sm_80 : sm_89;
+}
+
+Selection select_mixed(std::span<const Instance> instances, Device device, const GemmShape& p,
+                       int64_t block, std::string_view choice) {
+  // A step has two scales of INT4.
+  const bool suits =
+      p.x_dtype == Dtype::bf16 &&
+      (p.w_dtype == Dtype::e2m1 || (p.w_dtype == Dtype::i4 && block % (kMixedDepth / 2) == 0));
+  if (!suits || device.capability != kHopper || why_no_instance(p) || choice.starts_with(kPortable))
+    return {};
+  return hopper(instances, device, p, 1, gpu::Choice(choice));
 }
 
 Selection select(std::span<const Instance> instances, Device device, const GemmShape& p,

@@ -38,4 +38,8 @@ struct Selection {
 Selection select(std::span<const Instance> instances, Device device, const gpu::GemmShape& problem,
                  int64_t split_k, std::string_view choice);
 
+// For a mixed-input GEMM with no groups. It has no instance unless one reads W's codes in place.
+Selection select_mixed(std::span<const Instance> instances, Device device,
+                       const gpu::GemmShape& problem, int64_t block, std::string_view choice);
+
 }  // namespace genai_ops::cutlass_ops

@@ -5,6 +5,7 @@
 
 #include "core/entry.h"
 #include "gpu_ops/gemm/copies.h"
+#include "gpu_ops/mixed/lowering.h"
 #include "gpu_ops/ops.h"
 #include "gpu_ops/quantize/candidates.h"
 #include "gpu_ops/tbe/tbe.h"
@@ -17,7 +18,8 @@ const char* entry(const Launch* launch, const Problem* problem) {
 }
 
 inline const WeightLayout& layout_for(const WeightUse& use) {
-  return use.element == Dtype::e4m3fn && kOwnFp8 == Dtype::e4m3fnuz ? kHalvedRows : kPaddedRows;
+  const bool halves = use.element == Dtype::e4m3fn && kOwnFp8 == Dtype::e4m3fnuz && !use.is_mixed;
+  return halves ? kHalvedRows : kPaddedRows;
 }
 
 // `gemm_kernels` are the GEMM's choices.
@@ -30,6 +32,7 @@ const char* open(int32_t abi, Backend* backend, bool only_explains,
     if (!only_explains) require_a_device();
     static const std::string choices = [&] {
       std::string names;
+      for (const char* name : {kMixedSkinny, kMixedWiden}) names += name + std::string(" ");
       for (const std::string& name : gemm_kernels) names += name + " ";
       for (const auto& kernel : candidates()) names += kernel.name + std::string(" ");
       for (const auto& kernel : kUnrolls) names += kernel.name + std::string(" ");
@@ -49,6 +52,7 @@ const char* open(int32_t abi, Backend* backend, bool only_explains,
                 .pack = entry<pack>,
                 .gemm = entry<kGemm>,
                 .quantize = entry<quantize>,
+                .microscale = entry<microscale>,
                 .dequantize = entry<dequantize>,
                 .silu_mul = entry<silu_mul>,
                 .tbe = entry<tbe>,

@@ -6,6 +6,7 @@
 namespace genai_ops::gpu {
 
 void quantize(const Queue& queue, const QuantizeProblem& problem);
+void microscale(const Queue& queue, const MicroscaleProblem& problem);
 void dequantize(const Queue& queue, const DequantizeProblem& problem);
 void silu_mul(const Queue& queue, const SiluMulProblem& problem);
 void bucketize(const Queue& queue, const BucketizeProblem& problem);

@@ -25,11 +25,15 @@ GENAI_DEVICE int64_t checked_count(const Counts& counts, int64_t index, int64_t 
   return count;
 }
 
+// Clamping one group after another comes to the same as this, which any order can work out.
+constexpr long long end_of_both(long long a, long long b, bool cumulative, int64_t total) {
+  return cumulative ? (a > b ? a : b) : (b < total - a ? a + b : total);
+}
+
 // Where group `index` starts, if each follows the one before.
 GENAI_DEVICE int64_t start_of(const Counts& sizes, bool cumulative, int64_t index, int64_t total) {
-  // Clamping one group after another comes to the same as this, which any order can work out.
-  const auto combine = [=](long long a, long long b) -> long long {
-    return cumulative ? (a > b ? a : b) : (b < total - a ? a + b : total);
+  const auto combine = [=](long long a, long long b) {
+    return end_of_both(a, b, cumulative, total);
   };
   long long start = 0;
   for (int64_t i = threadIdx.x % kWave; i < index; i += kWave) {

@@ -152,6 +152,16 @@ void sim_load(void* result, const Buffer* buffer, const uint32_t* offset,
       [&](const uint8_t* from, uint32_t count) { std::memcpy(result, from, count); });
 }
 
+// The wave's lanes fill adjacent places from the first lane's address on.
+void sim_load_to_lds(const Buffer* buffer, uint8_t* const* lds, const uint32_t* bytes,
+                     const uint32_t* offset, const uint32_t* scalar_offset,
+                     const uint32_t* constant_offset, const void* site) {
+  if (*constant_offset || (*bytes != 4 && *bytes != 16)) fail("this load to LDS has no model");
+  uint8_t* first;
+  sim_read_first_lane(&first, lds, sizeof(first), site);
+  sim_load(first + this_lane->number * *bytes, buffer, offset, scalar_offset, *bytes);
+}
+
 void sim_store(const void* value, const Buffer* buffer, const uint32_t* offset,
                const uint32_t* scalar_offset, uint32_t bytes) {
   for_bytes_in_range(*buffer, *offset, *scalar_offset, bytes,

@@ -39,6 +39,10 @@ def model_of(name: str, result: str, parameters: list[str]) -> Model | None:
     if found := re.fullmatch(r"work(item|group)\.id\.([xyz])", name):
         function = "thread_id" if found[1] == "item" else "block_id"
         return Model(function, 0, ("xyz".index(found[2]),))
+    if re.fullmatch(r"raw(\.ptr)?\.buffer\.load\.lds", name):
+        return Model("load_to_lds", 6, meets=True)
+    if name == "mfma.scale.f32.16x16x128.f8f6f4.v4i32.v4i32":
+        return Model("scaled_mfma", 9, meets=True)
     if found := re.fullmatch(r"raw(?:\.ptr)?\.buffer\.(load|store)\.\w+", name):
         if found[1] == "store":
             return Model("store", 4, (size_of(parameters[0]),))

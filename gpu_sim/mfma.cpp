@@ -7,6 +7,7 @@
 #include <bit>
 
 #include "core/arrays.h"
+#include "core/codes.h"
 #include "gpu_sim/fp8.h"
 #include "gpu_sim/machine.h"
 
@@ -16,12 +17,13 @@ namespace {
 constexpr int kLanes = 64, kDeepest = 128;
 
 // As intrinsics.py numbers them.
-enum Type : int32_t { fp8, bf16, int8, f32 };
+enum Type : int32_t { fp8, bf16, int8, f32, mxfp4 };
 
 struct Operands {
   uint8_t* d;
   const uint8_t *a, *b, *c;
   int depth;
+  float a_scale = 1, b_scale = 1;  // Of the lane's own run of K.
 };
 
 template <Type kType>
@@ -29,6 +31,8 @@ auto element(const uint8_t* values, int index) {
   if constexpr (kType == fp8) return kFp8Values[values[index]];
   if constexpr (kType == bf16) return std::bit_cast<float>(read<uint16_t>(values, index) << 16);
   if constexpr (kType == int8) return uint32_t(int8_t(values[index]));  // Sums wrap around.
+  if constexpr (kType == mxfp4)
+    return code_value(Dtype::e2m1, values[index / 2] >> index % 2 * 4 & 15);
   if constexpr (kType == f32) return read<float>(values, index);
 }
 
@@ -52,6 +56,10 @@ void multiply(Wave wave) {
     for (int i = 0; i < run; ++i) {
       a[l % kSide][l / kSide * run + i] = element<kType>(lanes[l]->a, i);
       b[l / kSide * run + i][l % kSide] = element<kType>(lanes[l]->b, i);
+      if constexpr (kType == mxfp4) {
+        a[l % kSide][l / kSide * run + i] *= lanes[l]->a_scale;
+        b[l / kSide * run + i][l % kSide] *= lanes[l]->b_scale;
+      }
     }
   }
   for (int row = 0; row < kSide; ++row) {
@@ -80,6 +88,18 @@ extern "C" void sim_mfma(uint8_t* d, const uint8_t* a, const uint8_t* b, const u
                          int depth, Type type, const void* site) {
   Operands operands{d, a, b, c, depth};
   meet((side == 16 ? kByType<16> : kByType<32>)[type], site, &operands);
+}
+
+// Each operand comes with its format, and with a word of e8m0 scales and the byte to take of it.
+extern "C" void sim_scaled_mfma(uint8_t* d, const uint8_t* a, const uint8_t* b, const uint8_t* c,
+                                const uint32_t* a_format, const uint32_t* b_format,
+                                const uint32_t* a_byte, const uint8_t* a_scales,
+                                const uint32_t* b_byte, const uint8_t* b_scales, const void* site) {
+  constexpr uint32_t kE2m1 = 4;
+  if (*a_format != kE2m1 || *b_format != kE2m1) fail("a scaled MFMA has a model only for e2m1");
+  Operands operands{
+      d, a, b, c, kDeepest, e8m0_value(a_scales[*a_byte]), e8m0_value(b_scales[*b_byte])};
+  meet(multiply<mxfp4, 16>, site, &operands);
 }
 
 }  // namespace genai_ops::sim

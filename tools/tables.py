@@ -53,11 +53,13 @@ CK_FAMILIES = {
     "bf16": CkFamily(*_DENSE, "bf16bf16bf16 and its grouped forms"),
     "int8": CkFamily(*_DENSE, "i8i8bf16 and i8i8bf16_dynamic"),
     "f32": CkFamily(*_DENSE, "fp16 operands, and block scales of other sizes"),
+    "int4": CkFamily("int4", _DENSE[1], "bf16i4bf16_rowwise, its forms and int4 layers", "bf16"),
+    "mxfp4": CkFamily("mxfp4", "DeviceGemmMX_Xdl_CShuffleV3", "f4f4bf16", "bf16"),
 }
 # No pin may exclude these families' rows that take any problem.
 CK_LAST_RESORTS = tuple(name for name, family in CK_FAMILIES.items() if not family.fallback)
 CK_PIPELINES = ("interwave-v1", "intrawave-v1", "interwave-v2", "intrawave-v2", "intrawave-v3")
-CUTLASS_FAMILIES = ("rowwise", "blockwise", "weight_only", "bf16", "int8")
+CUTLASS_FAMILIES = ("rowwise", "blockwise", "weight_only", "bf16", "int8", "int4", "fp4")
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,9 @@ class CkTile:
         require_choice("any_k", self.any_k, (False,) if is_preshuffled else (True, False))
         if self.family == "blockwise":
             require_choice("pipeline", self.pipeline, ("intrawave-v1", "intrawave-v3"))
+        elif self.family == "mxfp4":
+            wanted = [256, 16, "intrawave-v3", False]
+            require([self.tile[2], self.mfma, self.pipeline, self.any_k] == wanted, f"an mxfp4 row's K, mfma, pipeline and any_k are {wanted}")
         elif is_preshuffled:
             require(self.pipeline.startswith("intrawave"), "a preshuffled pipeline is intrawave")
         require_choice("exhaustive", self.exhaustive, (True, False))
@@ -122,7 +127,7 @@ class CutlassTile:
         require_sizes("tile", self.tile, 3)
         require_sizes("cluster", self.cluster, 2)
         require_choice("schedule", self.schedule, ("pingpong", "cooperative"))
-        must_swap = self.family == "weight_only"
+        must_swap = self.family in ("weight_only", "int4", "fp4")
         require_choice("swap", self.swap, (True,) if must_swap else (True, False))
         can_be_fast = self.family == "rowwise"
         require_choice("fast_accum", self.fast_accum, (True, False) if can_be_fast else (False,))
@@ -138,6 +143,10 @@ class CutlassTile:
         if self.family == "blockwise":
             require_choice("schedule", self.schedule, ("cooperative",))
             require(n % 128 == 0, f"N is {n}, but must be whole blocks of 128")
+        if self.family in ("int4", "fp4"):
+            given = [n, k, self.schedule, self.cluster]
+            wanted = [128, 64, "cooperative", [1, 1]]
+            require(given == wanted, f"a 4-bit row's N, K, schedule and cluster are {wanted}")
         if self.family in ("blockwise", "rowwise") and not self.fast_accum:
             require(k == 128, f"K is {k}, but FP8 sums leave the tensor cores every 128")
 
@@ -236,8 +245,8 @@ def _read_tiles(path: Path, kind: type[Tile], families: Iterable[str], rule: str
 
 
 def all_ck_tiles(architecture: str, root: Path = ROOT) -> list[CkTile]:
-    # A preshuffled weight that no tile takes goes to the rowwise family.
-    families = sorted(CK_FAMILIES.keys() - {"preshuffled"})
+    # What no tile of these takes goes to their fallback.
+    families = sorted(CK_FAMILIES.keys() - {"preshuffled", "mxfp4"})
     rule = "any_k, not exhaustive, and for blockwise a v1 pipeline"
     return _read_tiles(root / f"ck_ops/tiles/{architecture}.toml", CkTile, families, rule)
 

@@ -12,9 +12,10 @@ GENAI_DEVICE void run_tile(const Work& work);
 
 // Two waves on a SIMD hide each other's waits, where there are the registers and the LDS for them.
 constexpr int waves_per_eu(Family family, const Tile& tile) {
-  const int size = family == Family::f32                                     ? 4
-                   : family == Family::bf16 || family == Family::weight_only ? 2
-                                                                             : 1;
+  const int size =
+      family == Family::f32                                                               ? 4
+      : family == Family::bf16 || family == Family::weight_only || family == Family::int4 ? 2
+                                                                                          : 1;
   const int lds = (tile.m + (family == Family::preshuffled ? tile.m : tile.n)) * tile.k * size;
   const bool has_lds = (GENAI_OPS_SHARED_KIB << 10) / lds * tile.threads() >= 2 * 4 * gpu::kWave;
   return has_lds && tile.m * tile.n <= 80 * tile.threads() ? 2 : 1;

@@ -56,6 +56,9 @@ class Block {
     } else {
       cutlass::arch::warpgroup_reg_dealloc<56>();
       if (warp == 0) produce(work, shared);
+      if constexpr (is_4_bit(kFamily)) {
+        if (warp > 0) produce_scales(work, shared, warp - 1);
+      }
     }
   }
 
@@ -127,6 +130,27 @@ class Block {
     }
     // The cluster's other block still signals this one's barriers.
     if (is_leader) pipeline.producer_tail(state);
+  }
+
+  // The loading warpgroup's other warps take the steps in turn, so each can wait for its loads.
+  GENAI_DEVICE static void produce_scales(const Work& work, Shared& shared, int turn) {
+    constexpr int kWarps = 3;
+    static_assert(Pipeline::Stages >= kWarps, "or a warp could mistake a barrier's phase");
+    Pipeline pipeline = Loop::for_loading(shared.barriers, false, 0);
+    State state = cutlass::make_producer_start_state<Pipeline>();
+    Scheduler<kTile> scheduler(work);
+    for (Task task; scheduler.next(task);) {
+#pragma unroll 1
+      for (uint32_t step = task.first_step; step < task.first_step + task.steps; ++step, ++state) {
+        if (turn--) continue;
+        turn = kWarps - 1;
+        const ScaleLoader<w_dtype_of(kFamily)> scales(work.w_coding, work.extent, task.column,
+                                                      step);
+        pipeline.producer_acquire(state);
+        scales.store(shared.tiles.scales[state.index()]);
+        cutlass::arch::ClusterBarrier::arrive(pipeline.producer_get_barrier(state));
+      }
+    }
   }
 
   GENAI_DEVICE static void consume(const Work& work, Shared& shared, typename Loop::Turns& turns,

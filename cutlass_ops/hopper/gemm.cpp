@@ -25,13 +25,15 @@ TensorMaps maps_of(const GroupedGemm& gemm, const Work& work, Box x, Box w, Box 
 }  // namespace
 
 void hopper_gemm(const gpu::Queue& queue, const Selection& selection, const gpu::GemmShape& shape,
-                 std::span<const GroupedGemm> parts, float factor, int64_t units) {
+                 std::span<const GroupedGemm> parts, float factor, int64_t units,
+                 const Coding& w_coding) {
   const auto& [name, family, tile, kernel, _] = *selection.instance;
   const GroupedGemm& first = parts[0];
   const int64_t tiles = gpu::tile_count(shape, tile);
   Work work{};
   work.whole.operands = first.whole, work.extent = extent_of(first.whole, first.y_dtype);
   work.x_scale_shift = std::countr_zero<uint64_t>(first.blocks.x_rows);
+  work.w_coding = w_coding;
   work.epilogue = {factor, first.y_dtype, first.bias_dtype};
   work.split = split_into(queue, selection.slices, ceil_div(shape.most_k, tile.k), tiles,
                           tile.m * tile.n, tile.warps());

@@ -8,6 +8,7 @@ namespace genai_ops::cutlass_ops {
 
 // Runs a staged GEMM on the selection's instance, on at most `units` multiprocessors.
 void hopper_gemm(const gpu::Queue& queue, const Selection& selection, const gpu::GemmShape& shape,
-                 std::span<const GroupedGemm> parts, float factor, int64_t units);
+                 std::span<const GroupedGemm> parts, float factor, int64_t units,
+                 const Coding& w_coding = {});
 
 }  // namespace genai_ops::cutlass_ops

@@ -11,13 +11,18 @@
 namespace genai_ops::cutlass_ops {
 
 // The tables of tiles/sm_90a.toml. docs/nvidia.md says which problems each takes.
-enum class Family : int32_t { rowwise, blockwise, weight_only, bf16, int8 };
+enum class Family : int32_t { rowwise, blockwise, weight_only, bf16, int8, int4, fp4 };
+
+// These take a mixed-input GEMM, in tiles of this N and K.
+constexpr bool is_4_bit(Family family) { return family >= Family::int4; }
+inline constexpr int kMixedRows = 128, kMixedDepth = 64;
 
 constexpr Dtype w_dtype_of(Family family) {
+  if (is_4_bit(family)) return family == Family::int4 ? Dtype::i4 : Dtype::e2m1;
   return family == Family::int8 ? Dtype::i8 : family == Family::bf16 ? Dtype::bf16 : Dtype::e4m3fn;
 }
 constexpr Dtype x_dtype_of(Family family) {
-  return family == Family::weight_only ? Dtype::bf16 : w_dtype_of(family);
+  return family == Family::weight_only || is_4_bit(family) ? Dtype::bf16 : w_dtype_of(family);
 }
 
 // A block has a warpgroup that loads, and two that multiply: either a tile each, in turns, or half

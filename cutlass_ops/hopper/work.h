@@ -1,6 +1,7 @@
 // What an instance's kernel is given.
 #pragma once
 
+#include "core/coding.h"
 #include "cutlass_ops/tiling.h"
 
 namespace genai_ops::cutlass_ops {
@@ -46,6 +47,7 @@ struct Work {
   uint32_t x_scale_shift;  // 2^this rows of X share their block scales.
   Epilogue epilogue;
   SplitK split;
+  Coding w_coding;  // Of a 4-bit W.
 };
 
 }  // namespace genai_ops::cutlass_ops

@@ -126,6 +126,16 @@ GENAI_KERNEL(kThreads, 1) void pack_kernel(PackProblem p, int64_t rows, int64_t 
   });
 }
 
+// For the layouts that keep fewer bytes of a row together than a chunk has.
+GENAI_KERNEL(kThreads, 1) void pack_bytes_kernel(PackProblem p, int64_t rows, int64_t stride) {
+  for_share(rows, stride, [&](int64_t row, int64_t byte) {
+    const bool exists = row < p.n && byte < bytes_of(p.dtype, p.k);
+    uint8_t& packed = p.packed[p.layout.offset(stride, row, byte)];
+    if (!p.unpacks) packed = exists ? p.plain.row(row)[byte] : 0;
+    if (p.unpacks && exists) p.plain.row(row)[byte] = packed;
+  });
+}
+
 GENAI_DEVICE void fill(const GroupedGemm& gemm, const GemmGroup& group) {
   const int64_t bytes = group.n * size_of(gemm.y_dtype);
   if (!group.bias &&
@@ -174,8 +184,8 @@ void copy_vectors(const Queue& queue, const GroupedGemm& from, const GroupedGemm
 
 void pack(const Queue& queue, const PackProblem& p) {
   const int64_t rows = p.layout.padded_rows(p.n), stride = p.layout.row_bytes(p.dtype, p.k);
-  launch(queue, "pack", pack_kernel, grid_for(rows * stride / kChunk, 1), kThreads, p, rows,
-         stride);
+  launch(queue, "pack", p.layout.depth < kChunk ? pack_bytes_kernel : pack_kernel,
+         grid_for(ceil_div(rows * stride, kChunk), 1), kThreads, p, rows, stride);
 }
 
 void fill_idle_results(const Queue& queue, const GroupedGemm& gemm) {
