@@ -5,7 +5,6 @@ import importlib.abc
 import importlib.util
 import sys
 import warnings
-from collections.abc import Callable
 from functools import cache
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -13,14 +12,37 @@ from typing import Any, NoReturn
 
 import torch
 
+from genai_ops import ops
 from genai_ops.compat import quantizers
-from genai_ops.ops.gemm import ck_preshuffle
 from genai_ops.ops.quantize import TRITON_MODULES
 from genai_ops.ops.registry import FUNCTIONS, UPSTREAM
 
 _GUIDE = "docs/migration.md lists what it has"
 _SHIMS = {name: shim for name, shim in vars(quantizers).items() if "quantize_fp8_" in name}
-_SHUFFLE = {"ck_preshuffle": ck_preshuffle}
+
+
+def _ours(*names: str) -> dict[str, Any]:
+    """Upstream makes some of them private, with an underscore."""
+    return {name: getattr(ops, name.lstrip("_")) for name in names}
+
+
+_SHUFFLE = _ours(
+    "ck_preshuffle",
+    "int4_row_quantize",
+    "int4_row_quantize_zp",
+    "pack_int4",
+    "quantize_int4_preshuffle",
+)
+_FP4 = _ours(
+    "RoundingMode",
+    "_from_blocked",
+    "_to_blocked",
+    "calculate_group_max",
+    "nvfp4_quantize_stacked",
+    "triton_quantize_mx4",
+    "triton_quantize_mx4_unpack",
+    "triton_quantize_nvfp4",
+)
 # What they hold besides the ops. MSLK's `shuffle` imports from `fp8_quantize`, so that comes first.
 _MODULES: dict[str, dict[str, Any]] = {
     "fbgemm_gpu.experimental.gen_ai": {},
@@ -28,22 +50,18 @@ _MODULES: dict[str, dict[str, Any]] = {
     "mslk.conv": {},
     "mslk.gemm": {},
     **dict.fromkeys(TRITON_MODULES, _SHIMS),
+    "fbgemm_gpu.experimental.gemm.triton_gemm.fp4_quantize": _FP4,
+    "mslk.gemm.triton.fp8_gemm": _ours("to_mxfp8"),
     "mslk.quantize.shuffle": _SHUFFLE,
+    "mslk.quantize.triton.fp4_quantize": _FP4,
+    "mslk.quantize.triton.fp4_utils": _ours(
+        "dequantize_mx4", "dequantize_nvfp4", "fp4_to_float", "global_scale_nvfp4"
+    ),
+    "mslk.quantize.triton.quantize_kernels.mx4_stacked": _ours("quantize_mx4_stacked"),
 }
-
-
-def _lacking(name: str) -> dict[str, Callable[..., NoReturn]]:
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError(f"genai_ops stands in for MSLK, and has no {name}; {_GUIDE}")
-
-    return {name: refuse}
-
-
-# Torchao cannot be imported without these, once any package is named mslk. A real one's are kept.
-_PLACEHOLDERS: dict[str, dict[str, Any]] = {
-    "mslk": {"__version__": "0.0.0"},  # So that torchao asks for nothing recent.
-    "mslk.quantize.shuffle": _lacking("quantize_int4_preshuffle"),
-}
+_MODULES["fbgemm_gpu.experimental.gemm.triton_gemm.fp8_gemm"] = _SHIMS | _ours("to_mxfp8")
+# Only for a stand-in. Torchao wants this version before it quantizes to NVFP4 with no global scale.
+_PLACEHOLDERS: dict[str, dict[str, Any]] = {"mslk": {"__version__": "1.1.0"}}
 
 
 class _StandIn(ModuleType):
@@ -120,7 +138,7 @@ def install() -> None:
     ours = {op: getattr(torch.ops.genai_ops, op) for op in FUNCTIONS}
     triton = {op: ours[op] for op in UPSTREAM["torch.ops.triton"]}
     triton["quantize_fp8_tensor"] = torch.ops.genai_ops._mslk_quantize_fp8_tensor
-    for name, ops in (("fbgemm", ours), ("mslk", ours), ("triton", triton)):
+    for name, members in (("fbgemm", ours), ("mslk", ours), ("triton", triton)):
         namespace = getattr(torch.ops, name)
         namespace.__class__ = _Namespace
-        vars(namespace).update(ops)
+        vars(namespace).update(members)

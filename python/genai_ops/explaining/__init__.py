@@ -88,6 +88,7 @@ def explain(
         groups: Of a grouped op, whose M counts the rows of all; or of a batch, with M rows each.
         units: The GPU's compute units or multiprocessors, if not the usual count.
         arguments: Any of the op's own, such as `bias` or `split_k`, in place of the usual ones.
+            A 4-bit layer takes `activations`.
     """
     name = getattr(op, "__name__", op)
     if not isinstance(name, str) or name not in calls.names():

@@ -7,17 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from genai_ops import ops
+from genai_ops.explaining import mixed_calls
+from genai_ops.ops.codes import to_panels
 from genai_ops.ops.fakes import count_blocks
 from genai_ops.ops.linear import _quantized_linear, layer_name
 from genai_ops.ops.lookup import _tbe_lookup
+from genai_ops.ops.mixed_linear import _mixed_linear
 from genai_ops.ops.registry import FUNCTIONS
 from genai_ops.runtime import core
-from genai_ops.weights.recipes import BLOCK, FORMATS, scale_shape
+from genai_ops.weights.recipes import BLOCK, FORMATS, check_activations, scale_shape, why_unfit
 
 BF16, I32 = torch.bfloat16, torch.int32
 INDICES_IN_A_BAG = 20
 LAYERS = {
-    layer_name(row.element) + f"-{recipe}" * (recipe != "rowwise"): recipe
+    ("QuantizedLinear" if row.is_mixed else layer_name(row.element))
+    + f"-{recipe}" * (recipe != "rowwise"): recipe
     for recipe, row in FORMATS.items()
 }
 Arguments = dict[str, Any]
@@ -31,7 +36,8 @@ class Sizes(NamedTuple):
 
 
 def names() -> list[str]:
-    return [*LAYERS, *FUNCTIONS, "tbe"]
+    with_kernels = [name for name in FUNCTIONS if hasattr(core.explained, name)]
+    return [*LAYERS, *with_kernels, *mixed_calls.QUANTIZERS, "tbe"]
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -41,17 +47,29 @@ def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 def _layer(recipe: str, sizes: Sizes, backend: Any) -> Arguments:
     (m, n, k, _), row = sizes, FORMATS[recipe]
     layout = backend.layout_for(row.element, k, row.has_fp8_rows, row.is_mixed)
-    shape, dtype = core.packed_form(layout, n, k, row.element)
+    if reason := why_unfit(recipe, k):
+        raise ValueError(f"explain: {reason}")
+    shape, dtype = core.packed_form(layout, n, k * row.bits // 8, row.element)
+    scale = _empty(*scale_shape(recipe, n, k), dtype=row.scale)
+    scales: Arguments = {"weight_scale": scale}
+    if row.is_mixed:
+        factor = _empty(1) if row.tensor_scale else None
+        scales = {"weight_scale": to_panels(scale), "zero_point": None, "factor": factor}
     return {
         "input": _empty(m, k, dtype=BF16),
         "weight": _empty(*shape, dtype=dtype),
-        "weight_scale": _empty(*scale_shape(recipe, n, k), dtype=row.scale),
+        **scales,
         "bias": None,
         "out_features": n,
         "in_features": k,
         "recipe": recipe,
         "layout": layout,
     }
+
+
+def _mixed_layer(activations: str | None = None, **arguments: Any) -> Tensor:
+    check_activations("explain", arguments["recipe"], activations)
+    return _mixed_linear(**arguments, in_int8=activations == "int8")
 
 
 def _lookup(sizes: Sizes) -> Arguments:
@@ -121,16 +139,22 @@ def _dense(op: str, needed: list[str], sizes: Sizes, fp8: torch.dtype) -> Argume
 
 def usual_call(op: str, sizes: Sizes, backend: Any) -> tuple[Callable[..., Any], Arguments]:
     """A function, and its required arguments."""
+    function: Callable[..., Any]
     if op in LAYERS:
-        return _quantized_linear, _layer(LAYERS[op], sizes, backend)
+        function = _mixed_layer if FORMATS[LAYERS[op]].is_mixed else _quantized_linear
+        return function, _layer(LAYERS[op], sizes, backend)
     if op == "tbe":
         return _tbe_lookup, _lookup(sizes)
-    parameters = inspect.signature(FUNCTIONS[op]).parameters
+    function = getattr(ops, op)
+    parameters = inspect.signature(function).parameters
     needed = [name for name, each in parameters.items() if each.default is each.empty]
+    if op in mixed_calls.OPS:
+        known = mixed_calls.usual_arguments(op, *sizes, backend.fp8)
+        return function, {name: known[name] for name in needed}
     if "Sequence" in str(parameters[needed[0]]):
         rows = ((sizes.m + group) // sizes.groups for group in range(sizes.groups))
         each = [_dense(op, needed, sizes._replace(m=m), backend.fp8) for m in rows]
-        return FUNCTIONS[op], {name: [group[name] for group in each] for name in needed}
+        return function, {name: [group[name] for group in each] for name in needed}
     known = _bucketize(sizes) if "lengths" in needed else _dense(op, needed, sizes, backend.fp8)
     known |= {name: 1.0 for name in needed if parameters[name].annotation is float}
-    return FUNCTIONS[op], {name: known[name] for name in needed if name in known}
+    return function, {name: known[name] for name in needed if name in known}

@@ -11,6 +11,9 @@ _NIBBLES = {
     "float4_e2m1fn_x2": [sign * each for sign in (1, -1) for each in E2M1_MAGNITUDES],
 }
 _E8M0_NAN = 255
+# Torch 2.6 has neither type, so there such tensors are plain bytes.
+FP4_PAIRS: torch.dtype = getattr(torch, "float4_e2m1fn_x2", torch.uint8)
+E8M0: torch.dtype = getattr(torch, "float8_e8m0fnu", torch.uint8)
 
 
 def split_nibbles(packed: Tensor) -> Tensor:
@@ -31,6 +34,15 @@ def code_values(codes: Tensor, element: str) -> Tensor:
         return codes.float()
     table = torch.tensor(_NIBBLES[element], dtype=torch.float32, device=codes.device)
     return table[split_nibbles(codes).int()]
+
+
+def e2m1_codes(values: Tensor) -> Tensor:
+    """The nearest, unpacked. It saturates, and takes the even code on a tie."""
+    magnitude, codes = values.abs(), values.signbit().to(torch.uint8) << 3
+    for code in range(1, len(E2M1_MAGNITUDES)):
+        middle = (E2M1_MAGNITUDES[code - 1] + E2M1_MAGNITUDES[code]) / 2
+        codes += magnitude > middle if code % 2 else magnitude >= middle
+    return codes
 
 
 def scale_values(scale: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from genai_ops.ops.blocked_scales import TILE_ROWS, padded_shape
 from genai_ops.ops.codes import block_values, from_panels
 from genai_ops.ops.linear import _unpack_weight, bias_gradient
 from genai_ops.ops.registry import op
@@ -12,17 +13,15 @@ from genai_ops.runtime import core
 
 EVEN, RCEIL, E4M3_SCALES = 2, 5, -1
 """Some values of `_microscale`'s `rounding`. From 0 to 4 it is MSLK's `RoundingMode`."""
-SWIZZLE_ROWS, SWIZZLE_COLUMNS = 128, 4
 
 
 def _microscaled(a: Any) -> tuple[Tensor, Tensor]:
     *leading, k = a.x.shape
     rows, shape = a.x.shape[:-1].numel(), [*leading, k // a.block]
     if a.blocked:
-        groups = None if a.m_sizes is None else a.m_sizes.numel()
-        padded = (rows + SWIZZLE_ROWS - 1) // SWIZZLE_ROWS * SWIZZLE_ROWS
-        columns = (shape[-1] + SWIZZLE_COLUMNS - 1) // SWIZZLE_COLUMNS * SWIZZLE_COLUMNS
-        shape = [padded if groups is None else rows + (SWIZZLE_ROWS - 1) * groups, columns]
+        shape = list(padded_shape(rows, shape[-1]))
+        if a.m_sizes is not None:
+            shape[0] = rows + (TILE_ROWS - 1) * a.m_sizes.numel()
     codes = a.x.new_empty((*leading, k // 2 if a.to_fp4 else k), dtype=torch.uint8)
     return codes, codes.new_empty(shape)
 

@@ -5,7 +5,16 @@ They take the ops' arguments, and check only that each tensor has its memory.
 
 from typing import TYPE_CHECKING
 
-from genai_ops.reference import activation, bucketize, gemm, grouped, quantize
+from genai_ops.reference import (
+    activation,
+    bucketize,
+    gemm,
+    grouped,
+    int4,
+    microscaled,
+    microscaled_quantize,
+    quantize,
+)
 from genai_ops.reference._registry import REFERENCES as _REFERENCES
 from genai_ops.reference.linear import quantized_linear as quantized_linear
 

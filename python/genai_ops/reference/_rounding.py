@@ -79,12 +79,21 @@ def _scramble(bits: Tensor) -> Tensor:
     return bits ^ (bits >> 16)
 
 
+def row_keys(x: Tensor, seed: Tensor | int) -> Tensor:
+    """One for each row of `x`, as core/random.h defines them."""
+    rows = torch.arange(x.shape[:-1].numel(), device=x.device).reshape(*x.shape[:-1], 1)
+    return _scramble((_scramble(rows) + seed) & _LOW_32)
+
+
+def noise(keys: Tensor, columns: int) -> Tensor:
+    """16 random bits for each column of each key's row."""
+    return _scramble(_scramble(torch.arange(columns, device=keys.device)) ^ (keys & _LOW_32)) >> 16
+
+
 def round_randomly(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Rounds to the format's values, with the random bits that core/random.h defines."""
     seed = x.new_empty((), dtype=torch.int64).random_() & _LOW_32
-    rows = torch.arange(x.shape[:-1].numel(), device=x.device).reshape(*x.shape[:-1], 1)
-    keys = _scramble((_scramble(rows) + seed) & _LOW_32)
-    noise = _scramble(_scramble(torch.arange(x.shape[-1], device=x.device)) ^ keys) >> 16
+    bits = noise(row_keys(x, seed), x.shape[-1])
 
     dtype = dtype or default_fp8(x.device)
     info = torch.finfo(dtype)
@@ -92,4 +101,4 @@ def round_randomly(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     magnitude = x.abs().clamp(max=info.max).double()
     exponent = torch.frexp(magnitude.clamp(min=info.smallest_normal)).exponent - 1
     spacing = 2.0 ** (exponent - mantissa_bits)
-    return ((magnitude / spacing + noise / 65536).floor() * spacing).float().copysign(x)
+    return ((magnitude / spacing + bits / 65536).floor() * spacing).float().copysign(x)

@@ -18,8 +18,9 @@ from genai_ops.runtime.extras import require
 Function = TypeVar("Function", bound=Callable[..., Any])
 _OUTPUTS = ("output", "out")
 _OTHERS = (torch.float64, torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64)
+_E8M0 = getattr(torch, "float8_e8m0fnu", torch.uint8)  # Torch 2.6 lacks it.
 _DTYPES = {
-    str(each).removeprefix("torch."): each for each in (*FLOAT_DTYPES, *FP8_DTYPES, *_OTHERS)
+    str(each).removeprefix("torch."): each for each in (*FLOAT_DTYPES, *FP8_DTYPES, _E8M0, *_OTHERS)
 }
 # Neither library hands torch the types of ml_dtypes, so their bits travel as these.
 _BITS = {1: "uint8", 2: "int16"}
@@ -99,7 +100,7 @@ class _Call:
         if _is_from_ml_dtypes(value.dtype):
             bits = bits.view(getattr(torch, _BITS[value.dtype.itemsize]))
         array = bits.numpy() if self.library is self.numpy else self.library.from_dlpack(bits)
-        if bits.dtype == value.dtype:
+        if bits.dtype == value.dtype or name not in _DTYPES:  # Pairs of FP4 stay bytes.
             return array
         return array.view(getattr(require("ml_dtypes", "numpy"), name))
 
