@@ -69,9 +69,8 @@ template <Dtype kElement, bool kHasNoise>
 GENAI_ANYWHERE static inline uint32_t element_code(float value, uint32_t noise) {
   constexpr bool kIsFp4 = kElement == Dtype::e2m1;
   constexpr int kMantissaBits = kIsFp4 ? 1 : 3, kBias = kIsFp4 ? 1 : 7;
-  constexpr int32_t kLargest = __builtin_bit_cast(int32_t, largest_of(kElement));
-  const int32_t bits = as_bits(value) & 0x7FFFFFFF;
-  const float magnitude = as_float(bits < kLargest ? bits : kLargest);
+  const int32_t bits = as_bits(value) & 0x7FFFFFFF, largest = as_bits(largest_of(kElement));
+  const float magnitude = as_float(bits < largest ? bits : largest);
   uint32_t code = small_float_code(magnitude, kMantissaBits, kBias);
   if constexpr (kHasNoise) {
     code -= small_float_value(code, kMantissaBits, kBias) > magnitude;

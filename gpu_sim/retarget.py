@@ -132,7 +132,22 @@ def _registration(unit: str, lds: list[tuple[str, str]], kernels: int) -> Iterat
     )
 
 
+def _with_lds_pointers(module: str) -> str:
+    """CK's loads to LDS cut a pointer down to 32 bits. All of a unit's LDS lies close together, so
+    any one of its arrays supplies the rest."""
+    lds = LDS.search(module)
+    if not lds or "buffer.load.lds" not in module:
+        return module
+    cast = r"= inttoptr i32 (%\w+) to ptr addrspace\(3\)"
+    return re.sub(cast, r"= call ptr @lds_pointer(i32 \1)", module) + (
+        "\ndefine internal ptr @lds_pointer(i32 %low) {\n"
+        f"%near = ptrtoint ptr {lds[1]} to i32\n%bytes = sub i32 %low, %near\n"
+        f"%whole = getelementptr i8, ptr {lds[1]}, i32 %bytes\nret ptr %whole\n}}\n"
+    )
+
+
 def retarget(module: str, unit: str) -> str:
+    module = _with_lds_pointers(module)
     if re.search(r"ptrtoint ptr addrspace\([35]\)|inttoptr .* to ptr addrspace\([35]\)", module):
         raise NoModelError("a 32-bit pointer is used as an integer")
     # C++ names in quotes hold every bracket that the patterns below go by.

@@ -86,7 +86,10 @@ class CkTile:
             require_choice("pipeline", self.pipeline, ("intrawave-v1", "intrawave-v3"))
         elif self.family == "mxfp4":
             wanted = [256, 16, "intrawave-v3", False]
-            require([self.tile[2], self.mfma, self.pipeline, self.any_k] == wanted, f"an mxfp4 row's K, mfma, pipeline and any_k are {wanted}")
+            require(
+                [self.tile[2], self.mfma, self.pipeline, self.any_k] == wanted,
+                f"an mxfp4 row's K, mfma, pipeline and any_k are {wanted}",
+            )
         elif is_preshuffled:
             require(self.pipeline.startswith("intrawave"), "a preshuffled pipeline is intrawave")
         require_choice("exhaustive", self.exhaustive, (True, False))

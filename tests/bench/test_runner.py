@@ -21,7 +21,9 @@ from genai_ops.bench import (
     devices,
     figures,
     gpu_runtimes,
+    low_bit_cases,
     machine,
+    microscale_cases,
     peers,
     report,
     results,
@@ -49,17 +51,18 @@ def bench(quickly, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "op", [op for op in CASES if op not in ("decoding", "load-memory", "quantize-memory")]
+    "op", [op for op in CASES if not op.startswith(("decoding", "load-memory", "quantize-memory"))]
 )
 def test_every_case_is_right_and_has_a_peer(bench, op, monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    (row,) = bench("--op", op, *SMALL, "--indices", "zipf").rows
-    assert row.ours.error < 0.003
+    shape = "3x160x192" if op in low_bit_cases.CASES | microscale_cases.CASES else SMALL[1]
+    (row,) = bench("--op", op, "--shapes", shape, "--indices", "zipf").rows
+    assert row.ours.error < (2**-7 if op.endswith("-a8") else 0.003)
     assert row.ours.value > 0
     assert (row.bytes > 0) == (row.unit != "B")
     assert (row.baseline is None) == op.startswith("tbe-bf16")  # FBGEMM has no such tables.
     assert not any("wrong" in reason for reason in row.absent.values())
-    assert table_rows(capsys.readouterr().out)[0][0].startswith(f"{op} 3x160x200")
+    assert table_rows(capsys.readouterr().out)[0][0].startswith(f"{op} {shape}")
 
 
 def test_an_op_that_raises_costs_one_case(bench, monkeypatch):

@@ -14,6 +14,7 @@ from support import BF16, ceil_div, check_op, integers, powers_of_two, rowwise_o
 from tools import tables
 from tools.architectures import architectures
 
+MIXED_FAMILIES = ("int4", "fp4", "mxfp4")
 TILES = tables.tiles_of(BUILD)
 ck_tiles = partial(tables.ck_tiles, tiles=TILES)
 cutlass_tiles = partial(tables.cutlass_tiles, tiles=TILES)
@@ -47,7 +48,11 @@ def ragged(row, steps):
     """M, N and K of two tiles each way, the last as ragged as the row allows."""
     tile_m, tile_n, tile_k = row.tile
     edge = 16 if row.family == "preshuffled" else 11
-    return tile_m + 5, tile_n + edge, steps * tile_k - 16 * row.any_k
+    return (
+        tile_m + 5,
+        tile_n + edge,
+        steps * tile_k - (32 if row.family == "int4" else 16) * row.any_k,
+    )
 
 
 def takes_odd_steps(row):
@@ -72,7 +77,22 @@ def larger_than_the_device(row, units):
     return down * tile_m + 5, across * tile_n + edge, max(8 * tile_k, 512)
 
 
+def mixed_call(family, m, n, k):
+    """An op and its arguments. INT4 has groups of 32, so K is cut down to a multiple of that."""
+    k -= k % (16 if family == "fp4" else 32)
+    w = torch.randint(256, (n, k // 2), dtype=torch.uint8)
+    if family == "int4":
+        scale, zero = powers_of_two(k // 32, n).clamp(0.5, 2), integers(k // 32, n, dtype=BF16)
+        return "bf16i4bf16_rowwise", integers(m, k, dtype=BF16), w.view(torch.int8), scale, zero
+    block = 16 if family == "fp4" else 32
+    x = torch.randint(256, (m, k // 2), dtype=torch.uint8)
+    exponents = (torch.randint(126, 129, (rows, k // block), dtype=torch.uint8) for rows in (m, n))
+    return "f4f4bf16", x, w, *map(genai_ops.to_blocked, exponents), None, None, block
+
+
 def check_family(family, m, n, k, stored="guarded", check_op=check_op):
+    if family in MIXED_FAMILIES:
+        return check_op(*mixed_call(family, m, n, k), stored=[stored])
     bias = torch.randn(n)
     own = genai_ops.default_fp8(bias.device)
     x, w, x_scale, w_scale = rowwise_operands(m, n, k, own, own)

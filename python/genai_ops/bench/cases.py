@@ -3,7 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
-from genai_ops.bench import gemm_cases, model_cases, quantize_cases, sparse_cases
+from genai_ops.bench import (
+    gemm_cases,
+    low_bit_cases,
+    microscale_cases,
+    model_cases,
+    quantize_cases,
+    sparse_cases,
+)
 from genai_ops.bench.case import Case, Shape, Work
 from genai_ops.bench.devices import Device
 from genai_ops.explaining.calls import LAYERS
@@ -13,6 +20,7 @@ GROUPED: dict[str, Callable[[Work, Device], Case]] = {
     "f8f8bf16_rowwise_grouped_stacked": partial(gemm_cases.grouped_stacked, form="rowwise"),
     "f8f8bf16_groupwise_grouped": partial(gemm_cases.grouped_stacked, form="groupwise"),
     "bf16bf16bf16_grouped_stacked": partial(gemm_cases.grouped_stacked, form="bf16"),
+    **low_bit_cases.GROUPED,
 }
 SPARSE = sparse_cases.LOOKUPS | sparse_cases.BUCKETIZE
 CASES: dict[str, Callable[[Work, Device], Case]] = {
@@ -27,14 +35,18 @@ CASES: dict[str, Callable[[Work, Device], Case]] = {
     "f8f8bf16_blockwise": partial(gemm_cases.block_scaled, by_group=False),
     "f8f8bf16_groupwise": partial(gemm_cases.block_scaled, by_group=True),
     "i8i8bf16": gemm_cases.int8,
+    **low_bit_cases.CASES,
     **GROUPED,
     **quantize_cases.CASES,
+    **microscale_cases.CASES,
     **SPARSE,
     "call-overhead": gemm_cases.call_overhead,
     "call-memory": model_cases.memory_of_a_call,
     "load-memory": model_cases.memory_of_loading,
+    "load-memory-int4": partial(model_cases.memory_of_loading, recipe="int4"),
     "quantize-memory": model_cases.memory_of_quantizing,
     "decoding": model_cases.decoding,
+    "decoding-int4": partial(model_cases.decoding, recipe="int4", activations="int8"),
 }
 
 
@@ -52,4 +64,5 @@ def default_shapes(op: str) -> list[Shape]:
         "quantize-memory": Shape(1, 1, 8),
         "decoding": Shape(1, 1, 48),
     }
+    op = op.removesuffix("-int4")
     return [only[op]] if op in only else [Shape(m, 4096, 4096) for m in (1, 4, 16, 64, 512)]

@@ -89,10 +89,16 @@ def precision_of(model: Any) -> str:
     return "FP8" if FORMATS[recipe].is_fp8 else recipe.upper()
 
 
-def in_both_precisions(model: Any, recipe: str = "rowwise") -> dict[str, Any]:
-    quantized = genai_ops.quantize_model(deepcopy(model), recipe)
+def quantized_copy(model: Any, recipe: str, activations: str | None = None) -> Any:
+    quantized = genai_ops.quantize_model(deepcopy(model), recipe, activations=activations)
     if not is_quantized(quantized):
-        raise NotMeasured(f"{type(model).__name__} has no nn.Linear layer to run in FP8")
+        raise NotMeasured(f"{type(model).__name__} has no nn.Linear layer to run in {recipe}")
+    return quantized
+
+
+def in_both_precisions(model: Any, recipe: str = "rowwise") -> dict[str, Any]:
+    """A 4-bit model multiplies in integers."""
+    quantized = quantized_copy(model, recipe, "int8" if FORMATS[recipe].bits == 4 else None)
     return {"BF16": model, precision_of(quantized): quantized}
 
 

@@ -18,11 +18,14 @@ from genai_ops.bench import gemm_cases, language_model, machine
 from genai_ops.bench.case import Case, NotMeasured, Run, Work, relative_error
 from genai_ops.bench.devices import Device, device_for
 from genai_ops.checkpoints.quantize import quantize_checkpoint
+from genai_ops.weights.recipes import FORMATS
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def decoding(work: Work, device: Device) -> Case:
+def decoding(
+    work: Work, device: Device, recipe: str = "rowwise", activations: str | None = None
+) -> Case:
     """One more token for M sequences of K."""
     if device.backend != "cpu":
         raise NotMeasured("decoding is timed only on the CPU")
@@ -30,7 +33,7 @@ def decoding(work: Work, device: Device) -> Case:
     batch, _, length = work.shape
     device.require_memory(batch * length * 2**18)
     ids = language_model.sample_tokens(tokenizer, length + 1).expand(batch, -1)
-    models = language_model.in_both_precisions(model)
+    quantized = language_model.quantized_copy(model, recipe, activations)
 
     def stepping(model: Any) -> Run:
         cache = model(ids[:, :-1]).cache
@@ -42,10 +45,11 @@ def decoding(work: Work, device: Device) -> Case:
 
         return step
 
-    expected, size = stepping(model)(), language_model.weight_bytes(models["FP8"])
+    expected, size = stepping(model)(), language_model.weight_bytes(quantized)
     peers = {"the BF16 model": lambda: stepping(model)}
     error = partial(relative_error, expected=expected)
-    return Case(stepping(models["FP8"]), peers, error, size, size, tolerance=0.25)
+    tolerance = 0.25 if FORMATS[recipe].bits == 8 else 0.5
+    return Case(stepping(quantized), peers, error, size, size, tolerance=tolerance)
 
 
 def _growth(run: Callable[[], object]) -> int:
@@ -92,11 +96,11 @@ def _growth_in_loading(folder: str) -> int:
     return _growth(lambda: genai_ops.load_model(folder))
 
 
-def memory_of_loading(work: Work, device: Device) -> Case:
+def memory_of_loading(work: Work, device: Device, recipe: str = "rowwise") -> Case:
     tokenizer, model = language_model.load(MODEL)
     ids = language_model.sample_tokens(tokenizer, work.shape.k)
     with tempfile.TemporaryDirectory() as folder:
-        genai_ops.save_model(genai_ops.quantize_model(model), folder)
+        genai_ops.save_model(genai_ops.quantize_model(model, recipe), folder)
         growth = _in_a_new_process(device, _growth_in_loading, folder)
         return _against_the_checkpoint(growth, folder, model(ids).logits, ids)
 

@@ -14,6 +14,7 @@ from genai_ops.bench.case import Run, Shape, relative_error
 from genai_ops.bench.devices import Device
 
 BLOCK = 128
+_IN_4_BITS = (-128.0, -64.0, 0.0, 64.0, 128.0, 128.0)
 
 
 def tiled(make: Callable[[int], Tensor], rows: int, period: int = 257) -> Tensor:
@@ -28,12 +29,24 @@ def spread(count: int, most: int) -> Tensor:
 
 
 class Operand:
-    """Codes, with a power of two for each 128 rows. Each 128 of a row reach FP8's largest value."""
+    """Codes, with a power of two for each 128 rows. Each 128 of a row reach FP8's largest value.
+
+    `in_4_bits` takes the few values that INT4, MXFP4 and NVFP4 all hold.
+    """
 
     def __init__(
-        self, rows: int, k: int, device: torch.device, for_any_format: bool = False
+        self,
+        rows: int,
+        k: int,
+        device: torch.device,
+        for_any_format: bool = False,
+        in_4_bits: bool = False,
     ) -> None:
         def codes(count: int) -> Tensor:
+            if in_4_bits:
+                values = torch.tensor(_IN_4_BITS)[torch.randint(len(_IN_4_BITS), (count, k))]
+                values[:, ::16] = -256
+                return values.to(torch.float8_e4m3fn).to(device)
             values = (torch.randn(count, k) * 100).clamp(-448, 448)
             step = 1 if for_any_format else BLOCK  # Every format holds its own largest value.
             values[:, ::step] = 448 * values[:, ::step].sign()
@@ -67,7 +80,12 @@ class Operand:
 
 class Operands:
     def __init__(
-        self, shape: Shape, device: Device, groups: int = 1, for_any_format: bool = False
+        self,
+        shape: Shape,
+        device: Device,
+        groups: int = 1,
+        for_any_format: bool = False,
+        in_4_bits: bool = False,
     ) -> None:
         m, n, k = shape
         # Ours and the fastest peers each rotate a copy or more of the weight, some of them in fp32.
@@ -75,8 +93,8 @@ class Operands:
             (16 if groups == 1 else 8) * groups * n * k + 14 * m * (n + k) + 5 * device.cold_bytes
         )
         self.shape, self.device, self.groups = shape, device, groups
-        self.x = Operand(m, k, device.torch, for_any_format)
-        self.w = Operand(groups * n, k, device.torch, for_any_format)
+        self.x = Operand(m, k, device.torch, for_any_format, in_4_bits)
+        self.w = Operand(groups * n, k, device.torch, for_any_format, in_4_bits)
 
     def cold(self, function: Callable[[Tensor], object], weight: Tensor) -> Run:
         """Calls `function` on a copy of `weight` that is in no cache."""

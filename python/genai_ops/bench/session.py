@@ -25,7 +25,16 @@ Names = list[str] | None
 OURS = "ours"
 DEFAULT = "default"
 """No back end has a choice of this name, so asking for it sets the tuning cache aside."""
-_PACKAGES = ("genai-ops", "torch", "fbgemm-gpu-cpu", "fbgemm-gpu", "zentorch", "mslk", "amd-aiter")
+_PACKAGES = (
+    "genai-ops",
+    "torch",
+    "fbgemm-gpu-cpu",
+    "fbgemm-gpu",
+    "zentorch",
+    "openvino",
+    "mslk",
+    "amd-aiter",
+)
 _ONLY_BOOKKEEPING = re.compile(
     r"aten::(_?(empty|as_strided|view|reshape|unsafe_view|resolve|resize|local_scalar).*"
     r"|t|numpy_T|mT|transpose|permute|expand|select|slice|narrow|split.*|(un)?squeeze|item|to|detach|alias|contiguous|result_type)"

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import product
 
-from genai_ops.bench import quantize_cases, shapes
+import torch
+
+from genai_ops.bench import low_bit_cases, low_bit_peers, microscale_cases, quantize_cases, shapes
 from genai_ops.bench.case import Shape, Work
 from genai_ops.bench.cases import default_shapes
 
@@ -29,6 +31,37 @@ def _gemms(thread_counts: list[int]) -> Iterator[Work]:
                 yield Work(op, Shape(m, _SIDE, _SIDE), threads, against=against, target=least)
         yield Work("f8f8bf16_rowwise_grouped_stacked", Shape(48, 1408, 2048), threads, target=2.0)
     yield Work("Fp8Linear", Shape(512, _SIDE, _SIDE), 2, against="one thread", target=1.8)
+
+
+def _low_bits(thread_counts: list[int]) -> Iterator[Work]:
+    """The names that end in -a8 multiply in integers."""
+    has_vnni = torch.cpu._is_vnni_supported()
+    for threads in thread_counts:
+        rows = [("int4-a8", 1, each, least) for each, least in (("our FP8", 1.5), ("memory", 0.7))]
+        rows += [
+            ("int4-a8", m, low_bit_peers.PREFIX, 1.25 if m > 1 else 1.1) for m in (1, 4, 16, 64)
+        ]
+        rows += [("int4-a8", 512, low_bit_cases.DENSE, 1.3 if has_vnni else 1.0)]
+        rows += product(
+            ("mxfp4-a8", "nvfp4-a8", "mxfp4", "nvfp4"), (1, 16, 512), ["our int4"], [0.85]
+        )
+        rows += product(["mxfp8"], (1, 16, 512), ["our FP8"], [0.9])
+        for name, m, against, least in rows:
+            shape = Shape(m, _SIDE, _SIDE)
+            yield Work(f"QuantizedLinear-{name}", shape, threads, against=against, target=least)
+        for m in (1, 4, 16, 64, 512):
+            yield Work(
+                "QuantizedLinear-int4",
+                Shape(m, _SIDE, _SIDE),
+                threads,
+                against=low_bit_peers.PREFIX,
+            )
+        for op in microscale_cases.CASES:
+            yield Work(op, Shape(_SIDE // 2, _SIDE, _SIDE), threads)
+        yield Work("decoding-int4", default_shapes("decoding")[0], threads)
+    yield Work(
+        "load-memory-int4", default_shapes("load-memory")[0], max(thread_counts), target=0.77
+    )
 
 
 def _quantizers(thread_counts: list[int]) -> Iterator[Work]:
@@ -85,7 +118,13 @@ def _on_a_gpu(_: list[int]) -> Iterator[Work]:
     experts = partial(Work, groups=32, against="torch._scaled_grouped_mm", target=1.1)
     for m in (64, 1024, 8192):
         yield experts("f8f8bf16_rowwise_grouped_stacked", Shape(m, 3072, 4096), 1)
-    dense = ("Fp8Linear", "bf16f8bf16_rowwise", "bf16bf16bf16", "f8f8bf16_groupwise")
+    dense: tuple[str, ...] = (
+        "Fp8Linear",
+        "bf16f8bf16_rowwise",
+        "bf16bf16bf16",
+        "f8f8bf16_groupwise",
+    )
+    dense += ("QuantizedLinear-int4", "QuantizedLinear-mxfp4")
     for op, m in product(dense, (1, 128, 8192)):
         yield Work(op, Shape(m, 8192, 8192), 1, against="F.linear bf16")
     for op, m in product(
@@ -98,6 +137,7 @@ def _on_a_gpu(_: list[int]) -> Iterator[Work]:
 
 ON_THE_CPU = {
     "gemm": _gemms,
+    "low-bit": _low_bits,
     "quantize": _quantizers,
     "model": _models,
     "tbe": _lookups,

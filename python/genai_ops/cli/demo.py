@@ -1,6 +1,7 @@
 """Run a language model in BF16 and quantized, and compare them."""
 
 import argparse
+from contextlib import suppress
 
 import torch
 
@@ -24,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a causal language model on Hugging Face, or a folder (default: %(default)s)",
     )
     parser.add_argument(
-        "--recipe", choices=ALL_RECIPES, help="for a float model (default: rowwise)"
+        "--recipe", choices=ALL_RECIPES, help="for a float model (default: rowwise and int4)"
     )
     parser.set_defaults(run=run)
 
@@ -49,6 +50,8 @@ def _compare(name: str, recipe: str | None) -> None:
     tokenizer, model = language_model.load_as_stored(name, torch.bfloat16)
     if not is_quantized(model):
         models = language_model.in_both_precisions(model, recipe or "rowwise")
+        with suppress(NotMeasured):  # Not every model's layers fill INT4's groups.
+            models |= {} if recipe else language_model.in_both_precisions(model, "int4")
     elif recipe:
         raise NotMeasured(f"{name} is quantized already, so it takes no --recipe")
     else:
@@ -64,8 +67,8 @@ def _compare(name: str, recipe: str | None) -> None:
             for model in models.values()
         ]
 
-    is_a_pair = len(models) == 2
-    columns = (*models, *[" / ".join(reversed(models))] * is_a_pair)
+    first, *others = models
+    columns = (*models, *(f"{each} / {first}" for each in others))
     table = new_table("", *columns, numeric=columns)
     measures = {
         "tokens per second": [each.tokens_per_second for each in generations.values()],
@@ -73,6 +76,6 @@ def _compare(name: str, recipe: str | None) -> None:
         "perplexity": [language_model.perplexity(each) for each in losses],
     }
     for label, values in measures.items():
-        ratio = [f"{values[-1] / values[0]:.3f}"] * is_a_pair
-        table.add_row(label, *(f"{each:.2f}" for each in values), *ratio)
+        ratios = (f"{each / values[0]:.3f}" for each in values[1:])
+        table.add_row(label, *(f"{each:.2f}" for each in values), *ratios)
     show(table)
