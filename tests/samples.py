@@ -8,7 +8,8 @@ import inspect
 import torch
 
 import genai_ops
-from genai_ops.nn import Fp8Linear
+import low_bit
+from genai_ops.nn import Fp8Linear, QuantizedLinear
 from genai_ops.ops.registry import SCHEMAS
 from support import BF16, integers, powers_of_two
 
@@ -80,6 +81,41 @@ def _grouped_gemms():
         "bf16bf16bf16_grouped_stacked": _bf16(*stacked) | {"M_sizes": sizes, "out": output},
         "bf16bf16bf16_grouped_dynamic": _bf16(*batched) | {"zero_start_index_M": sizes},
     }
+
+
+def _int4_gemms():
+    found = {"preshuffle_i4": {"WQ": low_bit.random_bytes(16, 16), "w_scale": integers(2, 16)}}
+    for op in (op for op in OPS if "i4bf16" in op):
+        stack = (2,) if op.endswith(("batched", "grouped")) else ()
+        values = [*low_bit.int4_operands(op, 3, 16, 64, 32, stack), torch.tensor([1, 2])]
+        names = inspect.signature(getattr(genai_ops, op)).parameters
+        found[op] = dict(zip(names, values, strict=False))
+    return found
+
+
+def _microscaled_gemms():
+    found = dict(low_bit.dense_call(kind, 3, 5, 64) for kind in ("nvfp4", "mx8mx4"))
+    for kind in ("nvfp4", "mx8mx4", "mxfp8"):
+        found[low_bit.GROUPED_MM[kind]] = low_bit.grouped_by_rows(kind, [1, 2], 5, 64)
+    for arguments in found.values():
+        arguments["output"] = torch.ones(3, 5, dtype=BF16)
+    starts = {"starting_row_after_padding": torch.tensor([0, 128, 256])}
+    stacked = low_bit.as_stacked(found["f4f4bf16_grouped_mm"]) | starts
+    return found | {"f4f4bf16_grouped_stacked": stacked}
+
+
+def _mixed_layer_ops():
+    layer = QuantizedLinear.from_float(torch.nn.Linear(64, 5), "int4")
+    linear = {"input": torch.randn(2, 3, 64), "weight": layer.packed_weight}
+    linear |= {"weight_scale": layer.packed_scale}
+    linear |= {"zero_point": torch.ones_like(layer.packed_scale, dtype=torch.int8)}
+    linear |= {"factor": torch.rand(1), "bias": torch.randn(5), "out_features": 5, "in_features": 64}
+    linear |= {"recipe": "int4", "layout": layer._layout, "in_int8": False}
+    microscale = {"x": torch.randn(3, 32), "to_fp4": True, "block": 16, "rounding": 3}
+    microscale |= {"blocked": True, "global_scale": torch.rand(2), "m_sizes": torch.tensor([1, 2])}
+    microscale |= {"seed": torch.tensor(1), "caller": "_microscale", "name": "x"}
+    copy = {"x": low_bit.random_bytes(3, 4), "dtype": torch.int8}
+    return {"_copy_bytes": copy, "_mixed_linear": linear, "_microscale": microscale}
 
 
 def _quantizers():
@@ -178,6 +214,12 @@ def _lookup():
 
 
 def sample(op):
+    if op in ("_mixed_linear", "_microscale", "_copy_bytes"):
+        return _mixed_layer_ops()[op]
+    if "i4" in op:
+        return _int4_gemms()[op]
+    if op.startswith(("f4f4", "mx8")):
+        return _microscaled_gemms()[op]
     if op.startswith("_"):
         return _lookup() if op == "_tbe_lookup" else _layer_ops()[op]
     return (_gemms() | _grouped_gemms() | _quantizers() | _bucketizers()).get(op) or _usual(op)

@@ -68,7 +68,7 @@ def all_codes(dtype):
 
 
 def assert_same(actual, expected):
-    """The same dtype, shape and values. FP8 is compared byte for byte."""
+    """The same dtype, shape and values. One-byte floats are compared byte for byte."""
     if isinstance(expected, list | tuple):
         assert type(actual) is type(expected)
         for ours, theirs in zip(actual, expected, strict=True):
@@ -78,7 +78,7 @@ def assert_same(actual, expected):
         assert actual is None
         return
     assert actual.dtype == expected.dtype
-    if actual.dtype in FP8:
+    if actual.dtype.is_floating_point and actual.itemsize == 1:
         actual, expected = actual.view(torch.uint8), expected.view(torch.uint8)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 

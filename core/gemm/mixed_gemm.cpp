@@ -99,7 +99,7 @@ void MixedInputGemm::fp8_table(Handle object) {
 
 void MixedInputGemm::shuffled(Shuffle shuffle) {
   if (is_padded_) {
-    call_.fail("a preshuffled " + w_.label() + " needs groups that are a multiple of " +
+    call_.fail(w_.name() + std::string(" is preshuffled, so its groups must be a multiple of ") +
                std::to_string(kMixedBlockUnit));
   }
   if (!can_shuffle(shuffle, group.n, group.k)) return;
@@ -181,15 +181,15 @@ void MixedInputGemm::check_groups(const Tensor* starting_rows) {
     for (int64_t i = 0, sum = 0; i < on_host.count(); ++i, sum += gemm.padded_size(span.size)) {
       span = clamped_span(sizes, grouping_->cumulative, i, span.start + span.size, gemm.total());
       if (gemm.fits(gemm.place(i, span, sum))) continue;
-      const std::string given = on_host.name() + ("[" + std::to_string(i)) + "] is " +
-                                std::to_string(sizes[i]) + ", but ";
+      const std::string given =
+          on_host.name() + ("[" + std::to_string(i)) + "] is " + std::to_string(sizes[i]);
       const int64_t block = inputs.w.block.value;
       const bool along_k = grouping_->axis == GroupAxis::k;
       if (along_k && (span.start + span.size) % block) {
-        call_.fail(given + "groups along K must be whole blocks of " + std::to_string(block));
+        call_.fail(given + ", but groups along K must be whole blocks of " + std::to_string(block));
       }
-      call_.fail(given + "that group's scales lie outside x_scale" +
-                 (along_k ? " or w_scale" : "") +
+      call_.fail((along_k ? "x_scale or w_scale" : "x_scale") +
+                 (" lacks the scales of the group where " + given) +
                  "; each group's are blocked alone, and then joined");
     }
   });

@@ -15,6 +15,7 @@ from support import BF16, FP8, assert_same
 pytestmark = pytest.mark.best_cpu_only
 
 WITHOUT_OUTPUT = {"f8f8bf16_rowwise_batched": "output", "bf16bf16bf16_grouped_stacked": "out"}
+WITHOUT_OUTPUT |= dict.fromkeys(("f4f4bf16", "mx8mx8bf16_grouped_mm"), "output")
 OTHER_OPTIONS = {
     "quantize_fp8_row": {"align_rows_to": 16},
     "quantize_fp8_per_row": {"output_dtype": torch.float8_e5m2},
@@ -24,6 +25,7 @@ OTHER_OPTIONS = {
 WITH_GRADIENTS = {
     "_quantized_linear": ("input", "bias"),
     "_packed_linear": ("input", "bias"),
+    "_mixed_linear": ("input", "bias"),
     "_with_linear_gradient": ("result", "input", "bias"),
     "_with_grouped_gradient": ("result", "input"),
 }

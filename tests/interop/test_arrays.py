@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import genai_ops
 from genai_ops import _arrays, tbe
+from low_bit import quantizer_samples
 from samples import PUBLIC_OPS, sample
 from support import BF16, assert_same, rowwise_operands
 
@@ -46,6 +47,18 @@ def test_every_op(op):
     for name in {"output", "out"} & arrays.keys():
         assert_same_arrays(arrays[name], tensors[name])
         assert results[0] is None or results[0] is arrays[name]
+
+
+@pytest.mark.parametrize("name", quantizer_samples())
+def test_every_low_bit_quantizer(name):
+    """NumPy has no type for a pair of FP4 codes, so those are bytes."""
+
+    def pairs_as_bytes(tensor):
+        return tensor.view(torch.uint8) if tensor.dtype == torch.float4_e2m1fn_x2 else tensor
+
+    function, tensors = getattr(genai_ops, name), quantizer_samples()[name]
+    expected = tree_map_only(torch.Tensor, pairs_as_bytes, function(**tensors))
+    assert_same_arrays(function(**tree_map_only(torch.Tensor, as_array, tensors)), expected)
 
 
 def test_lookups_and_helpers():

@@ -17,24 +17,8 @@ def test_fbgemm_and_mslk_callers(real_fbgemm):
     assert run_script(HERE / "upstream_caller.py", real_fbgemm) == "done\n"
 
 
-def test_torchao_imports_and_works_afterwards():
-    code = """
-import importlib.util, sys, pytest, torch, genai_ops
-sys.path.append(sys.prefix + "/apart")
-genai_ops.compat.install()
-assert importlib.util.find_spec("mslk.attention") is None
-from torchao import quantization, utils
-assert not utils.is_mslk_version_at_least("1.1.0")
-model = torch.nn.Sequential(torch.nn.Linear(32, 8))
-expected = model(x := torch.randn(2, 32))
-quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
-assert torch.allclose(model(x), expected, atol=0.05)
-from mslk.quantize.shuffle import quantize_int4_preshuffle
-with pytest.raises(NotImplementedError, match="docs/migration"):
-    quantize_int4_preshuffle(x)
-print("done")
-"""
-    assert run_python(code) == "done\n"
+def test_torchao_runs_on_our_kernels():
+    assert run_script(HERE / "torchao_caller.py") == "done\n"
 
 
 def test_a_real_mslk_keeps_all_that_we_lack(tmp_path):
@@ -48,12 +32,12 @@ for op in ("f8f8bf16_rowwise", "theirs"):
     library.define(op + "(Tensor x) -> Tensor")
     library.impl(op, torch.neg, "CPU")
     torch.library.register_fake("mslk::" + op, torch.empty_like)""",
-        "gemm/triton": "def matmul(): ...",
+        "gemm/triton/__init__": "def matmul(): ...",
         "moe/__init__": "from .activation import silu_mul\ndef index_shuffling(): ...",
         "moe/activation": "def silu_mul(): ...",
         "quantize/__init__": "",
         "quantize/shuffle": "from .triton.fp8_quantize import quantize_fp8_row\n"
-        "def quantize_int4_preshuffle(): return 4",
+        "def preshuffle_b_mfma(): return 4",
         "quantize/triton/__init__": "",
         "quantize/triton/fp8_quantize": "def quantize_fp8_row(): ...\ndef scale_fp8_row(): ...",
     }.items():
@@ -66,11 +50,11 @@ import mslk
 from mslk.conv import convolve
 from mslk.gemm.triton import matmul
 from mslk.moe import index_shuffling, silu_mul
-from mslk.quantize.shuffle import ck_preshuffle, quantize_fp8_row, quantize_int4_preshuffle
+from mslk.quantize.shuffle import ck_preshuffle, preshuffle_b_mfma, quantize_fp8_row
 from mslk.quantize.triton.fp8_quantize import scale_fp8_row
 assert (silu_mul, quantize_fp8_row) == (genai_ops.silu_mul, genai_ops.quantize_fp8_row)
 assert torch.ops.mslk.f8f8bf16_rowwise is torch.ops.genai_ops.f8f8bf16_rowwise
-print(mslk.__version__, quantize_int4_preshuffle(), int(torch.ops.mslk.theirs(torch.ones(()))))
+print(mslk.__version__, preshuffle_b_mfma(), int(torch.ops.mslk.theirs(torch.ones(()))))
 """
     assert run_python(code, PYTHONPATH=str(tmp_path)) == "1.2.0 4 -1\n"
 

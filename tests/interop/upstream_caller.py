@@ -57,11 +57,28 @@ assert (silu_mul, silu_mul_quant, ck_preshuffle) == (
     genai_ops.ck_preshuffle,
 )
 
-for namespace in (torch.ops.fbgemm, torch.ops.mslk, fp8_quantize):
-    with pytest.raises(AttributeError, match=r"f8i4bf16_shuffled.*docs/migration"):
-        namespace.f8i4bf16_shuffled()
+int4 = ("int4_row_quantize", "int4_row_quantize_zp", "pack_int4", "quantize_int4_preshuffle")
+fp4 = ("triton_quantize_mx4", "triton_quantize_mx4_unpack", "triton_quantize_nvfp4", "RoundingMode")
+fp4 += ("nvfp4_quantize_stacked", "calculate_group_max", "_to_blocked", "_from_blocked")
+utilities = ("global_scale_nvfp4", "fp4_to_float", "dequantize_nvfp4", "dequantize_mx4")
+for module, names in {
+    "mslk.quantize.shuffle": int4,
+    "mslk.quantize.triton.fp4_quantize": fp4,
+    "mslk.quantize.triton.fp4_utils": utilities,
+    "mslk.quantize.triton.quantize_kernels.mx4_stacked": ["quantize_mx4_stacked"],
+    "mslk.gemm.triton.fp8_gemm": ["to_mxfp8"],
+    "fbgemm_gpu.experimental.gen_ai.quantize": int4,
+    "fbgemm_gpu.experimental.gemm.triton_gemm.fp4_quantize": fp4,
+    "fbgemm_gpu.experimental.gemm.triton_gemm.fp8_gemm": ["to_mxfp8", "quantize_fp8_row"],
+}.items():
+    for name in names:
+        assert getattr(importlib.import_module(module), name) is getattr(genai_ops, name.strip("_"))
 
-for statement in ("import mslk.attention", "from mslk.quantize.shuffle import pack_int4"):
+for namespace in (torch.ops.fbgemm, torch.ops.mslk, fp8_quantize):
+    with pytest.raises(AttributeError, match=r"bf16x9_gemm.*docs/migration"):
+        namespace.bf16x9_gemm()
+
+for statement in ("import mslk.attention", "from mslk.quantize.shuffle import preshuffle_b_mfma"):
     with pytest.raises(ImportError, match="docs/migration"):
         exec(statement)
 

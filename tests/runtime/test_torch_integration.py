@@ -23,7 +23,7 @@ def test_a_direct_call_gives_what_the_dispatcher_gives(op):
 class Pipeline(torch.nn.Module):
     def __init__(self, recipe):
         super().__init__()
-        self.layer = QuantizedLinear.from_float(torch.nn.Linear(70, 33), recipe)
+        self.layer = QuantizedLinear.from_float(torch.nn.Linear(96, 33), recipe)
         self.wq, self.w_scale = torch.nn.Buffer(integers(5, 33)), torch.nn.Buffer(scales(5))
 
     def forward(self, x):
@@ -37,9 +37,9 @@ def test_compile_and_export_with_dynamic_rows(recipe):
     model = Pipeline(recipe)
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     rows = {"x": {0: torch.export.Dim("m")}}
-    exported = torch.export.export(model, (torch.randn(4, 70),), dynamic_shapes=rows).module()
+    exported = torch.export.export(model, (torch.randn(4, 96),), dynamic_shapes=rows).module()
     for m in (3, 40):
-        x = torch.randn(m, 70)
+        x = torch.randn(m, 96)
         assert_same(compiled(x), model(x))
         assert_same(exported(x), model(x))
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from genai_ops.ops.checks import refuse_shape, require_tensor
+from genai_ops.ops.storage_types import viewed
 from genai_ops.runtime.arrays import takes_arrays
 
 TILE_ROWS, TILE_COLUMNS = 128, 4
@@ -22,7 +23,7 @@ def padded_shape(rows: int, columns: int) -> tuple[int, int]:
 
 def _bits(x: Tensor) -> Tensor:
     """Torch can do little with its one-byte floats, and e8m0 has no zero to pad with."""
-    return x.view(torch.uint8) if x.itemsize == 1 else x
+    return viewed(x, torch.uint8) if x.itemsize == 1 else x
 
 
 @takes_arrays
@@ -36,11 +37,12 @@ def to_blocked(x: Tensor) -> Tensor:
         refuse_shape("to_blocked", "x", x, "must be [..., R, C]")
     *leading, r, c = x.shape
     rows, columns = padded_shape(r, c)
-    padded = _bits(x).new_zeros((*leading, rows, columns))
-    padded[..., :r, :c] = _bits(x)
+    bits = _bits(x)
+    padded = bits.new_zeros((*leading, rows, columns))
+    padded[..., :r, :c] = bits
     down = math.prod(leading) * (rows // TILE_ROWS), _BANDS, TILE_ROWS // _BANDS
     tiles = padded.view(*down, columns // TILE_COLUMNS, TILE_COLUMNS).transpose(1, 3)
-    return tiles.reshape(*leading, rows * columns).view(x.dtype)
+    return viewed(tiles.reshape(*leading, rows * columns), x.dtype)
 
 
 def unblocked(caller: str, name: str, x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -50,7 +52,7 @@ def unblocked(caller: str, name: str, x: Tensor, shape: Sequence[int]) -> Tensor
         refuse_shape(caller, name, x, f"scales of {list(shape)} are {needed} values once blocked")
     counts = math.prod(leading) * (rows // TILE_ROWS), columns // TILE_COLUMNS
     tiles = _bits(x).reshape(*counts, TILE_ROWS // _BANDS, _BANDS, TILE_COLUMNS).transpose(1, 3)
-    return tiles.reshape(*leading, rows, columns)[..., :r, :c].contiguous().view(x.dtype)
+    return viewed(tiles.reshape(*leading, rows, columns)[..., :r, :c].contiguous(), x.dtype)
 
 
 @takes_arrays

@@ -11,9 +11,6 @@ _NIBBLES = {
     "float4_e2m1fn_x2": [sign * each for sign in (1, -1) for each in E2M1_MAGNITUDES],
 }
 _E8M0_NAN = 255
-# Torch 2.6 has neither type, so there such tensors are plain bytes.
-FP4_PAIRS: torch.dtype = getattr(torch, "float4_e2m1fn_x2", torch.uint8)
-E8M0: torch.dtype = getattr(torch, "float8_e8m0fnu", torch.uint8)
 
 
 def split_nibbles(packed: Tensor) -> Tensor:

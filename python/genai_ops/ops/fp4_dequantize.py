@@ -7,7 +7,8 @@ from torch import Tensor
 
 from genai_ops.ops.blocked_scales import padded_shape, unblocked
 from genai_ops.ops.checks import refuse_shape, require_multiple, require_same_device, require_tensor
-from genai_ops.ops.codes import E8M0, FP4_PAIRS, block_values, code_values
+from genai_ops.ops.codes import block_values, code_values
+from genai_ops.ops.storage_types import E8M0, FP4_PAIRS, viewed
 from genai_ops.runtime.arrays import takes_arrays
 
 _E2M1, _E4M3, _BYTES = "float4_e2m1fn_x2", torch.float8_e4m3fn, (torch.uint8, torch.int8)
@@ -33,22 +34,22 @@ def _plain_scales(caller: str, codes: Tensor, scale: Tensor, block: int, is_mx: 
     # As in the GEMM ops, int8 means blocked where the shape could mean either.
     may_be_plain = is_mx and (scale.dtype != torch.int8 or matrix != padded_shape(*matrix))
     if may_be_plain and scale.shape == shape:
-        return scale.view(torch.uint8)
-    return unblocked(caller, "scale", scale, matrix).view(torch.uint8).view(shape)
+        return viewed(scale, torch.uint8)
+    return unblocked(caller, "scale", viewed(scale, torch.uint8), matrix).view(shape)
 
 
 @takes_arrays
 def fp4_to_float(x: Tensor) -> Tensor:
     """The values of e2m1 codes [..., K / 2], as fp32 [..., K]."""
     _require_codes("fp4_to_float", "x", x)
-    return code_values(x, _E2M1)
+    return code_values(viewed(x, torch.uint8), _E2M1)
 
 
 @takes_arrays
 def dequantize_mx4(input_quantized: Tensor, scale: Tensor, group_size: int = 32) -> Tensor:
     """MXFP4 codes [..., K / 2] and their scales, blocked or plain, as bf16 [..., K]."""
     plain = _plain_scales("dequantize_mx4", input_quantized, scale, group_size, True)
-    return block_values(input_quantized, _E2M1, plain).bfloat16()
+    return block_values(viewed(input_quantized, torch.uint8), _E2M1, plain).bfloat16()
 
 
 @takes_arrays
@@ -64,4 +65,4 @@ def dequantize_nvfp4(
         if global_scale.numel() != 1:
             refuse_shape(caller, "global_scale", global_scale, "must hold one value")
         global_scale = global_scale.reshape(())
-    return block_values(input_quantized, _E2M1, plain, None, global_scale).bfloat16()
+    return block_values(viewed(input_quantized, torch.uint8), _E2M1, plain, None, global_scale).bfloat16()

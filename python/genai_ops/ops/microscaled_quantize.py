@@ -17,8 +17,9 @@ from genai_ops.ops.checks import (
     require_same_device,
     require_tensor,
 )
-from genai_ops.ops.codes import E8M0, FP4_PAIRS, e2m1_codes, joined_nibbles, scale_values
+from genai_ops.ops.codes import e2m1_codes, joined_nibbles, scale_values
 from genai_ops.ops.mixed_linear import E4M3_SCALES, EVEN, RCEIL, _microscale
+from genai_ops.ops.storage_types import E8M0, FP4_PAIRS, viewed
 from genai_ops.runtime import core
 from genai_ops.runtime.arrays import takes_arrays
 from genai_ops.runtime.dtypes import FLOAT_DTYPES
@@ -166,7 +167,7 @@ def triton_quantize_nvfp4(
     else:
         options = True, NV_BLOCK, E4M3_SCALES, True, global_scale, None, None
         codes, scale = _microscale(x, *options, caller, "x")
-    return codes.view(FP4_PAIRS), scale.view(_E4M3)
+    return viewed(codes, FP4_PAIRS), scale.view(_E4M3)
 
 
 @takes_arrays
@@ -182,7 +183,7 @@ def nvfp4_quantize_stacked(
         require_tensor(caller, name, tensor)
     options = True, NV_BLOCK, E4M3_SCALES, True, global_scale, m_sizes, None
     codes, scale = _microscale(input, *options, caller, "input")
-    return _as_rows(codes).view(FP4_PAIRS), scale.view(_E4M3)
+    return viewed(_as_rows(codes), FP4_PAIRS), scale.view(_E4M3)
 
 
 @takes_arrays
@@ -195,7 +196,7 @@ def to_mxfp8(data_hp: Tensor, block_size: int = 32) -> tuple[Tensor, Tensor]:
     require_multiple("to_mxfp8", "block_size", block_size, core.MIXED_BLOCK_UNIT)
     options = False, block_size, RCEIL, False, None, None, None
     codes, scale = _microscale(data_hp, *options, "to_mxfp8", "data_hp")
-    return scale.view(E8M0), codes.view(_E4M3)
+    return viewed(scale, E8M0), codes.view(_E4M3)
 
 
 def _amax(x: Tensor) -> Tensor:

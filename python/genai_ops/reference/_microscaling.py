@@ -76,7 +76,8 @@ def mxfp8(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
 def nvfp4(x: Tensor, g: Tensor | None, in_powers_of_two: bool = False) -> tuple[Tensor, Tensor]:
     g, amax = x.new_ones(()) if g is None else g.reshape(()), _block_amax(x, 16)
     if in_powers_of_two:
-        wanted = _codes.e8m0_values(_mxfp4_scales(amax * g, RoundingMode.even))
+        amax = (amax * g).where((amax * g).isfinite(), math.nan)
+        wanted = _codes.e8m0_values(_mxfp4_scales(amax, RoundingMode.even))
     else:
         wanted = (amax.double() / 6).float() * g
     scale = _codes.to_e4m3(wanted.clamp(min=2**-9).where(~wanted.isnan(), math.nan))

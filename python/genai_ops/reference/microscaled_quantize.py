@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from genai_ops import ops
-from genai_ops.ops.codes import E8M0, FP4_PAIRS
+from genai_ops.ops.storage_types import E8M0, FP4_PAIRS
 from genai_ops.reference import _codes, _microscaling
 from genai_ops.reference._layouts import group_slices
 from genai_ops.reference._microscaling import as_matrix
