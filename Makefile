@@ -137,8 +137,9 @@ clean:
 	"$(BIN)/pip" install -r requirements-dev.txt
 	@# It would bring FBGEMM's CUDA build, over the CPU one.
 	"$(BIN)/pip" install --no-deps torchrec==1.8.0
-	@# For one test. On the path, transformers would import it, and it would print warnings.
-	"$(BIN)/pip" install --no-deps --upgrade --target .venv/apart torchao==0.18.0
+	@# Oracles for a few tests. On the path, transformers would import them, and they would warn.
+	"$(BIN)/pip" install --no-deps --upgrade --target .venv/apart torchao==0.18.0 \
+	  auto-round==0.16.1 autoawq==0.2.9 nvidia-modelopt==0.49.0 amd-quark==0.13
 	touch $@
 
 # The editable install lists the Python modules, so a new one needs a new install.

@@ -22,7 +22,7 @@ from genai_ops.weights.recipes import FORMATS
 
 DENSE = "dense"
 """As a work's `against`, it leaves only the peers that multiply floats."""
-_TOLERANCE = 0.02  # An input in int8 is not exact.
+_TOLERANCE = 0.05  # An input in int8 is not exact, and OpenVINO may sum in bf16.
 
 
 def _operands(shape: Shape, device: Device, groups: int = 1) -> Operands:

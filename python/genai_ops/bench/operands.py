@@ -14,7 +14,7 @@ from genai_ops.bench.case import Run, Shape, relative_error
 from genai_ops.bench.devices import Device
 
 BLOCK = 128
-_IN_4_BITS = (-128.0, -64.0, 0.0, 64.0, 128.0, 128.0)
+_IN_4_BITS = (-128.0, -64.0, 0.0, 0.0, 64.0, 128.0, 128.0)
 
 
 def tiled(make: Callable[[int], Tensor], rows: int, period: int = 257) -> Tensor:
@@ -45,7 +45,7 @@ class Operand:
         def codes(count: int) -> Tensor:
             if in_4_bits:
                 values = torch.tensor(_IN_4_BITS)[torch.randint(len(_IN_4_BITS), (count, k))]
-                values[:, ::16] = -256
+                values.view(-1, 16).scatter_(1, torch.randint(16, (count * k // 16, 1)), -256)
                 return values.to(torch.float8_e4m3fn).to(device)
             values = (torch.randn(count, k) * 100).clamp(-448, 448)
             step = 1 if for_any_format else BLOCK  # Every format holds its own largest value.

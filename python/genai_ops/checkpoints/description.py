@@ -5,10 +5,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from genai_ops.checkpoints import words
+from genai_ops.checkpoints.compressed_config import MIXED_FORMATS
 from genai_ops.checkpoints.names import Names
-from genai_ops.checkpoints.schemes import CAP_KEY, FLOATS_KEY, STORABLE, kind_of
+from genai_ops.checkpoints.schemes import CAP_KEY, FLOATS_KEY, kind_of
+from genai_ops.ops.codes import joined_nibbles, split_nibbles
 from genai_ops.weights.recipes import FORMATS, Block, QuantizedWeight
 
 
@@ -19,6 +23,47 @@ def _strategy(block: Block, by_row: str) -> dict[str, Any]:
     if rows == 1 and by_row == "token":
         return {"strategy": "group", "group_size": depth}
     return {"strategy": "block", "block_structure": block}
+
+
+def _mixed_scheme_of(weight: QuantizedWeight) -> dict[str, Any]:
+    row, group = weight.format, weight.format.block[1]
+    own = FORMATS[weight.recipe].block[1]
+    if not row.is_integer and group != own:
+        raise ValueError(
+            f"has blocks of {group}, but the format holds {weight.recipe} only in {own}"
+        )
+    weights: dict[str, Any] = {
+        "num_bits": row.bits,
+        "type": "int" if row.is_integer else "float",
+        "symmetric": weight.zero_point is None,
+        "strategy": "tensor_group" if row.tensor_scale else "group",
+        "group_size": group,
+        "dynamic": False,
+    }
+    if not row.is_integer:
+        weights["scale_dtype"] = str(row.scale)
+    elif weight.order is not None:
+        weights["actorder"] = "group"
+    elif own != group == weight.shape[1]:
+        weights |= {"strategy": "channel", "group_size": None}
+    return {"format": MIXED_FORMATS[weight.recipe], "weights": weights, "input_activations": None}
+
+
+def _mixed_tensors(weight: QuantizedWeight) -> Iterator[tuple[str, Tensor]]:
+    row, codes = weight.format, weight.codes
+    if weight.order is not None:  # The format keeps the input's order, and says each one's group.
+        columns = weight.order.argsort()
+        codes = joined_nibbles(split_nibbles(codes).index_select(1, columns))
+        yield "weight_g_idx", (columns // row.block[1]).int()
+    if row.is_integer:
+        codes = words.words_of(codes)
+        yield "weight_shape", torch.tensor(weight.shape)
+    yield "weight_packed" if row.bits == 4 else "weight", codes
+    yield "weight_scale", weight.scale
+    if weight.zero_point is not None:
+        yield "weight_zero_point", words.packed_along_rows(weight.zero_point)
+    if weight.global_scale is not None:
+        yield "weight_global_scale", weight.global_scale
 
 
 def _scheme_of(weight: QuantizedWeight) -> dict[str, Any]:
@@ -101,12 +146,27 @@ class Description:
                 stacklevel=4,
             )
 
+    def add_transposed(self, layer: str) -> None:
+        """A 4-bit or MX layer in place of a `Conv1D`. Its floats would not give its codes back."""
+        self.unreadable.append(f"it reads a Conv1D such as {layer} only as floats")
+
+    def _add_mixed(self, layer: str, weight: QuantizedWeight) -> None:
+        try:
+            targets = self.layers.setdefault(json.dumps(_mixed_scheme_of(weight)), {})
+        except ValueError as error:
+            raise ValueError(f"save_model: {layer} {error}") from None
+        targets.update(dict.fromkeys(self._spellings(layer)))
+        if weight.order is not None:
+            self.unreadable.append(
+                f"compressed-tensors 0.21 refuses the weight_g_idx that {layer} needs for desc_act"
+            )
+
     def add_quantized(self, layer: str, weight: QuantizedWeight) -> Iterator[tuple[str, Tensor]]:
         """Gives the layer's tensors."""
-        if weight.recipe not in STORABLE:
-            raise ValueError(
-                f"save_model: {layer} has the {weight.recipe} recipe, which cannot be saved"
-            )
+        if weight.format.is_mixed:
+            self._add_mixed(layer, weight)
+            yield from ((f"{layer}.{part}", tensor) for part, tensor in _mixed_tensors(weight))
+            return
         if weight.codes.dtype != weight.format.element:
             raise ValueError(
                 f"save_model: {layer}.weight is {weight.codes.dtype}, "

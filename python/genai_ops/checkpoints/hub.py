@@ -16,7 +16,7 @@ from genai_ops.runtime.files import BadFileError
 OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "subfolder")
 """Those of `from_pretrained` that say where a model's files are."""
 _PATH_STARTS = ("/", ".", "~")
-_BESIDE_THE_CONFIG = ("generation_config.json", "hf_quant_config.json")
+_BESIDE_THE_CONFIG = ("generation_config.json", "hf_quant_config.json", "quantize_config.json")
 # What tokenizers, processors and sentence-transformers read, for a hub that lists nothing.
 _USUAL_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -45,6 +45,8 @@ def folder_of(
     """From a hub it takes the config and the weights, and each other file that `wants` accepts."""
     if (path := Path(os.path.expanduser(path_or_name))).is_dir():
         return path / (subfolder or "")
+    if path.suffix.lower() == ".gguf":
+        raise BadFileError(f"{path}: GGUF is not supported; name a folder of safetensors")
     if path.exists() or not isinstance(path_or_name, str) or path_or_name.startswith(_PATH_STARTS):
         raise BadFileError(f"{path}: it is not a folder")
     repository = _Repository(path_or_name, subfolder=subfolder or None, **options)

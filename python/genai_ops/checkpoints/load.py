@@ -13,7 +13,7 @@ from genai_ops.nn.calibration import Batches
 from genai_ops.nn.convert import is_quantized
 from genai_ops.runtime.dtypes import FLOAT_DTYPES
 from genai_ops.runtime.files import BadFileError
-from genai_ops.weights.recipes import check_recipe
+from genai_ops.weights.recipes import check_activations, check_recipe
 
 
 def load_model(
@@ -26,6 +26,7 @@ def load_model(
     ignore: Iterable[str] = (),
     progress: Callable[[int, int], None] | None = None,
     calibration: Batches | None = None,
+    activations: str | None = None,
     **options: Any,
 ) -> Any:
     """A transformers model, from a quantized checkpoint in a folder or on Hugging Face.
@@ -36,12 +37,14 @@ def load_model(
             and `calibration`. In a quantized one, the layers in `skip` are widened.
         ignore: Patterns, such as "*.k_scale", of tensors to leave unused. Any other is an error.
         progress: Is called with the steps done, and their total.
+        activations: "int8" multiplies the 4-bit layers in integers, which is faster on a CPU.
         options: For `from_pretrained`, such as `revision`, `device_map` or `tp_plan`.
     """
     from genai_ops.checkpoints.quantizer import GenAIOpsConfig
 
     if recipe is not None:
         check_recipe("load_model", recipe)
+        check_activations("load_model", recipe, activations)
     dtype = options.pop("torch_dtype", None) or dtype
     dtype = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if dtype not in (None, "auto", *FLOAT_DTYPES):
@@ -53,11 +56,15 @@ def load_model(
         if "device_map" in options:
             raise ValueError("load_model: device and device_map are both given; pass one")
         options["device_map"] = {"": device}
-    config = GenAIOpsConfig(recipe, skip, ignore=ignore, calibration=calibration)
+    config = GenAIOpsConfig(
+        recipe, skip, ignore=ignore, calibration=calibration, activations=activations
+    )
     where = {name: options.pop(name) for name in hub.OPTIONS if name in options}
     folder = hub.folder_of(path_or_name, variant=options.get("variant"), **where)
     if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
         raise BadFileError(f"{folder}: it is an adapter; load its base, and call load_adapter")
+    if not (folder / "config.json").exists() and any(folder.glob("*.gguf")):
+        raise BadFileError(f"{folder}: it holds GGUF, which is not supported")
     scheme_of = None if recipe else schemes.read(folder)
     if recipe:
         schemes.require_float(folder)

@@ -1,5 +1,6 @@
 """One call of `from_pretrained`: which layers run quantized, and which tensors we read for them."""
 
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,20 @@ from transformers.integrations.accelerate import get_device
 
 from genai_ops.checkpoints import schemes
 from genai_ops.checkpoints.files import Tensors
+from genai_ops.checkpoints.mixed_weights import StoredMixedWeight
 from genai_ops.checkpoints.models import guard_weight_readers
 from genai_ops.checkpoints.names import Names
 from genai_ops.checkpoints.plan import Plan, Step
 from genai_ops.checkpoints.streaming import Stream, weight_names
 from genai_ops.nn import selection
-from genai_ops.nn.calibration import input_scales
-from genai_ops.nn.convert import is_quantized
+from genai_ops.nn.calibration import input_moments, input_scales
+from genai_ops.nn.convert import is_quantized, set_activations
 from genai_ops.nn.experts import is_fused_experts
 from genai_ops.nn.floats import is_conv1d, is_linear, is_plain
+from genai_ops.runtime import core
 from genai_ops.runtime.files import BadFileError
 from genai_ops.runtime.host import release_freed_memory
+from genai_ops.weights.recipes import FORMATS
 
 _STEPS_BETWEEN_TRIMS = 16
 
@@ -44,7 +48,9 @@ class Load:
         self.plan = tensors and Plan(model, tensors, names, config._schemes)
         self.selection = selection.Selection(model)
         self.fixed_scales: dict[str, float] = {}
-        self.stream = Stream(self.caller, model, self._recipes())
+        is_mixed = config.recipe is not None and FORMATS[config.recipe].is_mixed
+        will_refit = is_mixed and config._calibration is not None
+        self.stream = Stream(self.caller, model, self._recipes(), will_refit)
         self.steps: dict[str, Step] = {}
         if self.plan:
             self._check(self.plan)
@@ -85,6 +91,10 @@ class Load:
             return "" if is_direct and kinds == {"float"} else "no grouped GEMM runs these experts"
         if layer in self.selection.readers or not is_plain(layer):
             return self.selection.why_float(layer)
+        weights = [each for step in steps if step for each in step.weights]
+        if mixed := [each for each in weights if isinstance(each, StoredMixedWeight)]:
+            unit = core.MIXED_BLOCK_UNIT
+            return f"in_features is not a multiple of {unit}" if mixed[0].block % unit else ""
         return "its codes are stored transposed" if is_conv1d(layer) else ""
 
     def _is_skipped(self, weight: str) -> bool:
@@ -134,6 +144,13 @@ class Load:
             for stored in (*step.inputs, *(each for one in step.weights for each in one.names))
         }
 
+    def element_size(self, name: str) -> float:
+        """About how many bytes a quantized layer takes for each element of this weight."""
+        step = self.plan.step_of.get(name) if self.plan else None
+        recipe = self.stream.recipes[name.rpartition(".")[0]]
+        row = FORMATS[recipe or (step.weights[0].recipe if step else "rowwise")]
+        return row.bits / 8 + (row.scale.itemsize / row.block[1] if row.is_mixed else 0)
+
     def _device(self, device_map: Any, name: str) -> Any:
         device_map = device_map or {"": "cpu"}
         device, places = get_device(device_map, name), set(map(str, device_map.values()))
@@ -175,7 +192,9 @@ class Load:
         for path, fixed in self.fixed_scales.items():
             layer = model.get_submodule(path)
             layer.input_scale = layer.weight_scale.new_tensor([fixed])
-        if recipe and batches is not None:
+        if self.stream.will_refit:
+            self._refit(input_moments(self.caller, model, self.stream.recipes, batches))
+        elif recipe and batches is not None:
             layers = [
                 path
                 for path in self.stream.recipes
@@ -183,8 +202,24 @@ class Load:
             ]
             for path, scale in input_scales(self.caller, model, layers, recipe, batches).items():
                 model.get_submodule(path).input_scale = scale
+        if (activations := self.config.activations) and (not recipe or FORMATS[recipe].bits == 4):
+            set_activations(self.caller, model, activations)
         tally.report(len(self.reasons) - tally.layers)
         self.config._progress(len(self.steps) + 1, len(self.steps) + 1)
+
+    @torch.no_grad()
+    def _refit(self, moments: dict[str, Tensor]) -> None:
+        """The plainly rounded model has shown each layer's inputs. Its floats are read again."""
+        of_steps = (
+            each for step in self.steps.values() for each in step.sources(self.model).items()
+        )
+        for name, source in chain(self.stream.held.items(), of_steps):
+            if name.endswith(".weight") and (path := name.removesuffix(".weight")) in moments:
+                self.stream.refit(name, source, moments.pop(path))
+        self.stream.held.clear()
+        if self.plan:
+            self.plan.tensors.__exit__()
+        release_freed_memory()
 
     def _unmap(self, plan: Plan) -> None:
         """A tensor that needed no conversion is a view of its file, and would change with it."""

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from genai_ops.checkpoints.files import Tensors
+from genai_ops.checkpoints.mixed_weights import as_a_float_weight, reader_of
 from genai_ops.checkpoints.names import SPELLINGS, Names
-from genai_ops.checkpoints.schemes import LayerName, Schemes
+from genai_ops.checkpoints.schemes import LayerName, Scheme, Schemes
 from genai_ops.checkpoints.sources import Experts, Rearranged, Source, StoredFloats
 from genai_ops.checkpoints.weights import StoredWeight, scale_name
 from genai_ops.nn.experts import is_fused_experts
+from genai_ops.nn.floats import is_conv1d
 from genai_ops.runtime.files import BadFileError
 
 UNUSED_KEY = "genai_ops_unused_tensors"
@@ -23,7 +25,9 @@ UNUSED_KEY = "genai_ops_unused_tensors"
 # Older checkpoints hold these, which models now work out.
 _DERIVED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 _OF_THE_CACHE = re.compile(r"\.(([kvq]|kv|prob)_scale|[kvq]_proj\.output_scale|prob_output_scale)$")
-_OF_A_QUANTIZER = re.compile(r"(scale|scale_inv|zero_point|qscale_\w+)$")
+_OF_A_QUANTIZER = re.compile(
+    r"(scales?|scale_(inv|2)|zero_point|qscale_\w+|qweight|qzeros|g_idx|weight_packed|input_rotation)$"
+)
 _OF_AN_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)\.weight")
 
 
@@ -90,7 +94,7 @@ class Plan:
                 yield from ((name, stored) for name in names if name not in self.step_of)
 
     def _add(self, stored: str) -> None:
-        name, converter, pattern = self.names.route(stored)
+        name, converter, pattern = self.names.route(as_a_float_weight(stored))
         if name not in self.wanted:
             return
         source = self._source(stored, name)
@@ -111,7 +115,7 @@ class Plan:
         step.inputs[stored], step.patterns[stored] = source, pattern
 
     def _add_as_an_expert(self, stored: str) -> bool:
-        match = _OF_AN_EXPERT.fullmatch(self.names.in_the_model(stored))
+        match = _OF_AN_EXPERT.fullmatch(self.names.in_the_model(as_a_float_weight(stored)))
         if (
             not match
             or match[1] not in self.modules
@@ -123,12 +127,13 @@ class Plan:
         count, rows, depth = self.wanted[name := f"{match[1]}.{stack}"].shape
         if place is None or int(match[2]) >= count:
             return True
-        self._require_shape(stored, (rows // projections, depth))
+        source = self._source(stored, match[0])
+        self._require_shape(stored, source, (rows // projections, depth))
         empty = [[""] * count for _ in range(projections)]
         step = self.steps.setdefault(name, Step([name], {}, experts=empty))
         if step.experts is None or step.experts[place % 2][int(match[2])]:
             raise self.tensors.error(stored, f"is another name for a part of {name}")
-        step.inputs[stored] = self._source(stored, match[0])
+        step.inputs[stored] = source
         step.experts[place % 2][int(match[2])] = stored
         return True
 
@@ -141,18 +146,38 @@ class Plan:
                 folder = self.tensors.entries[other].path.parent
                 raise BadFileError(f"{folder}: {home}.{part.index('')}.{name}.weight is missing")
 
-    def _require_shape(self, stored: str, shape: Iterable[int]) -> None:
-        if (found := list(self.tensors.entries[stored].shape)) != list(shape):
+    def _require_shape(
+        self, stored: str, source: StoredFloats | StoredWeight, shape: Iterable[int]
+    ) -> None:
+        if (found := list(source.shape)) != list(shape):
+            verb = "has" if source.shape == self.tensors.entries[stored].shape else "unpacks to"
             raise self.tensors.error(
-                stored, f"has shape {found}, but the model needs {list(shape)}"
+                stored, f"{verb} shape {found}, but the model needs {list(shape)}"
             )
 
+    def _mixed_source(self, stored: str, name: str, scheme: Scheme | None) -> StoredWeight:
+        if not scheme or not scheme.layout:
+            raise self.tensors.error(stored, "is packed, but config.json gives it no 4-bit scheme")
+        layer, module = stored.rpartition(".")[0], self.modules.get(name.removesuffix(".weight"))
+        source = reader_of(scheme.kind, scheme.layout)(
+            self.tensors,
+            layer,
+            scheme,
+            is_transposed=module is not None and is_conv1d(module),
+            has_bias=self.names.route(f"{layer}.bias")[0] in self.wanted,
+        )
+        if self.names.route(f"{layer}.weight")[1] is None and name in self.wanted:
+            self._require_shape(stored, source, self.wanted[name].shape)
+        return source
+
     def _source(self, stored: str, name: str) -> StoredFloats | StoredWeight:
-        entry = self.tensors.entries[stored]
-        layer, path = stored.removesuffix(".weight"), name.removesuffix(".weight")
+        entry, plain = self.tensors.entries[stored], as_a_float_weight(stored)
+        layer, path = plain.removesuffix(".weight"), name.removesuffix(".weight")
         scheme = None
-        if self.scheme_of and layer != stored and len(entry.shape) == 2:
+        if self.scheme_of and layer != stored and (len(entry.shape) == 2 or plain != stored):
             scheme = self.scheme_of(LayerName(layer, path, self.modules.get(path)))
+        if plain != stored or (scheme and scheme.layout and (entry.is_fp8 or not entry.is_float)):
+            return self._mixed_source(stored, name, scheme)
         is_int8 = entry.dtype == "I8" and scheme and scheme.kind == "int"
         awaits_rounding = scheme and scheme.may_be_float and scale_name(self.tensors, layer)
         if not (entry.is_fp8 or is_int8 or awaits_rounding):
@@ -169,18 +194,18 @@ class Plan:
         if entry.is_fp8 and scheme.kind != "float":
             raise self.tensors.error(stored, f"is FP8, but config.json says {scheme.kind!r}")
         if self.names.route(stored)[1] is None and name in self.wanted:
-            self._require_shape(stored, self.wanted[name].shape)
+            self._require_shape(stored, StoredFloats(self.tensors, stored), self.wanted[name].shape)
         return StoredWeight(self.tensors, layer, scheme)
 
     def fits(self, step: Step) -> bool:
         """Whether a tensor has the shape that the model needs."""
-        shapes = (self.tensors.entries[stored].shape for stored in step.inputs)
+        shapes = (source.shape for source in step.inputs.values())
         return not step.is_direct or next(shapes) == self.wanted[step.names[0]].shape
 
     def require_shapes(self) -> None:
         for name, step in self.steps.items():
-            if step.is_direct:
-                self._require_shape(min(step.inputs), self.wanted[name].shape)
+            for stored, source in step.inputs.items() if step.is_direct else ():
+                self._require_shape(stored, source, self.wanted[name].shape)
 
     def require_all(self, folder: Path) -> None:
         """Transformers would make up what is missing."""
@@ -208,7 +233,7 @@ class Plan:
 
     def _refuse_unknown_experts(self) -> None:
         for name in sorted(self.unused):
-            match = _OF_AN_EXPERT.fullmatch(self.names.in_the_model(name))
+            match = _OF_AN_EXPERT.fullmatch(self.names.in_the_model(as_a_float_weight(name)))
             module = self.modules.get(match[1]) if match else None
             if module is not None and module._parameters and not is_fused_experts(module):
                 raise self.tensors.error(

@@ -29,7 +29,7 @@ from genai_ops.nn.selection import Selection
 from genai_ops.nn.shares import Share
 from genai_ops.runtime.atomic import DRAFT_PREFIX
 from genai_ops.runtime.files import BadFileError, refuse_to_overwrite
-from genai_ops.weights.recipes import QuantizedWeight, quantize_weight
+from genai_ops.weights.recipes import FORMATS, QuantizedWeight, quantize_weight
 
 # The same weights in other formats. Beside the new config, a loader could take them for codes.
 _FLOAT_COPIES = (
@@ -68,7 +68,11 @@ def quantize_checkpoint(
     progress: Callable[[int, int], None],
     calibrate: Callable[[Path], dict[str, Tensor]] | None = None,
 ) -> Report:
-    """`out` must be new or empty. `calibrate` gives layers' input scales, for a model's folder."""
+    """`out` must be new or empty.
+
+    For a model's folder, `calibrate` gives its layers' input scales, or with a 4-bit or MX recipe
+    their inputs' moments.
+    """
     report, out = Report(), Path(os.path.expanduser(out))
 
     def wants(name: str) -> bool:
@@ -80,9 +84,9 @@ def quantize_checkpoint(
     with drafted(out, must_be_empty=True) as draft, torch.no_grad():
         folder = hub.folder_of(path_or_name, wants)
         schemes.require_float(folder)
-        input_scales = calibrate(folder) if calibrate else {}
+        calibrated = calibrate(folder) if calibrate else {}
         with Tensors(folder) as tensors:
-            conversion = _Conversion(folder, tensors, recipe, skip, input_scales)
+            conversion = _Conversion(folder, tensors, recipe, skip, calibrated)
             write_shards(draft, conversion.specs, conversion.run(progress), DEFAULT_SHARD_BYTES)
         (draft / CONFIG).write_text(json.dumps(conversion.config(), indent=2) + "\n")
         for path in draft.iterdir():
@@ -139,6 +143,7 @@ class _Layer:
     """The model's tensor that holds it."""
     place: tuple[int, int] | None = None
     """Its projection and its expert, if that tensor is a stack."""
+    is_transposed: bool = False
 
 
 class _Conversion:
@@ -150,9 +155,11 @@ class _Conversion:
         tensors: Tensors,
         recipe: str,
         skip: Iterable[str],
-        input_scales: dict[str, Tensor],
+        calibrated: dict[str, Tensor],
     ) -> None:
-        self.folder, self.tensors, self.input_scales = folder, tensors, input_scales
+        self.folder, self.tensors = folder, tensors
+        self.moments = calibrated if FORMATS[recipe].is_mixed else {}
+        self.input_scales = {} if FORMATS[recipe].is_mixed else calibrated
         model = self.model = skeleton.build(folder, None, torch.device("cpu"))
         self.names = Names(model)
         plan = self.plan = Plan(model, tensors, self.names, None)
@@ -183,6 +190,9 @@ class _Conversion:
         weights = weight_names(path, module)
         if isinstance(module, nn.Linear):
             yield _Layer(path, module.weight.shape, recipe, weights[0])
+        elif is_conv1d(module) and FORMATS[recipe].is_mixed:
+            self.description.add_transposed(path)
+            yield _Layer(path, module.weight.shape[::-1], recipe, weights[0], is_transposed=True)
         elif is_conv1d(module) or not (spelling := self.names.spelling_of(path)):
             self.description.add_as_floats(weights[0], recipe, self.input_scales.get(path))
         else:
@@ -242,9 +252,12 @@ class _Conversion:
             whole = self.plan.wanted[layer.weight].shape
             stack = Experts.of(source, whole[1] // layer.shape[0], whole)
             source = stack.parts[layer.place[0]][layer.place[1]]
-        weight = self._read(source, layer.shape)
+        if layer.is_transposed:
+            weight = self._read(source, layer.shape[::-1]).T.contiguous()
+        else:
+            weight = self._read(source, layer.shape)
         check_weight(str(self.folder), self._stored_as(f"{layer.name}.weight"), weight)
-        return quantize_weight(layer.recipe, weight)
+        return quantize_weight(layer.recipe, weight, self.moments.pop(layer.name, None))
 
     def run(self, progress: Callable[[int, int], None]) -> Iterator[tuple[str, Tensor]]:
         total = len(self.copies) + len(self.layers)

@@ -21,7 +21,7 @@ from genai_ops.checkpoints.names import Names
 from genai_ops.nn import selection
 from genai_ops.nn.calibration import Batches, check_calibration
 from genai_ops.nn.convert import is_quantized
-from genai_ops.weights.recipes import check_recipe
+from genai_ops.weights.recipes import check_activations, check_recipe
 
 METHOD = "genai_ops"
 
@@ -33,7 +33,11 @@ class GenAIOpsConfig(QuantizationConfigMixin):
     Args:
         ignore: Patterns, such as "*.k_scale", of a quantized checkpoint's scales to leave unused.
         calibration: As for `quantize_model`, but the batches run on the quantized model.
+        activations: "int8" multiplies 4-bit weights in integers. For a checkpoint that is
+            quantized already, pass None as the recipe.
     """
+
+    activations: str | None = None  # Pickled models may lack it.
 
     def __init__(
         self,
@@ -42,11 +46,17 @@ class GenAIOpsConfig(QuantizationConfigMixin):
         *,
         ignore: Iterable[str] = (),
         calibration: Batches | None = None,
+        activations: str | None = None,
         quant_method: str = METHOD,
     ) -> None:
         caller = type(self).__name__
         if recipe is not None:
             check_recipe(caller, recipe)
+            check_activations(caller, recipe, activations)
+        elif activations not in (allowed := (None, "bf16", "int8")):
+            raise ValueError(
+                f"{caller}: activations is {activations!r}, but must be one of {allowed}"
+            )
         if calibration is not None:
             if recipe is None:
                 raise ValueError(f"{caller}: calibration needs a recipe, and a float model")
@@ -54,7 +64,7 @@ class GenAIOpsConfig(QuantizationConfigMixin):
         self.quant_method, self.recipe = METHOD, recipe  # type: ignore[assignment]
         self.skip = selection.checked_skip(caller, skip)
         self.ignore = [ignore] if isinstance(ignore, str) else list(ignore)
-        self._calibration = calibration
+        self.activations, self._calibration = activations, calibration
         self._schemes: schemes.Schemes | None = None
         self._is_strict = False
         self._progress: Callable[[int, int], None] = _no_progress
@@ -148,8 +158,9 @@ class GenAIOpsQuantizer(HfQuantizer):
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         path, _, part = param_name.rpartition(".")
-        is_ours = self._load and path in self._load.stream.recipes and part != "bias"
-        return 1 if is_ours else param.element_size()
+        if self._load and path in self._load.stream.recipes and part != "bias":
+            return self._load.element_size(param_name)
+        return param.element_size()
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         load, self._load, self._tensors = self._load, None, None

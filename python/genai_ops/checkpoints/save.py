@@ -105,10 +105,12 @@ class _Contents:
             return
         own: dict[str, Any] = {}
         if isinstance(module, QuantizedLinear):
-            if module.was_transposed:
+            if module.was_transposed and not module._format.is_mixed:
                 self.description.add_as_floats(f"{path}.weight", module.recipe, module.input_scale)
                 yield f"{path}.weight", module.dequantize(self.model.dtype).T
             else:
+                if module.was_transposed:
+                    self.description.add_transposed(path)
                 yield from self._of_a_weight(path, module._held())
             own = {} if module.bias is None else {f"{path}.bias": module.bias}
         else:

@@ -1,6 +1,7 @@
 """Where a model's tensor is in a checkpoint. Reading one takes only a rank's share."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +27,10 @@ class Source(Protocol):
 class StoredFloats:
     tensors: Tensors
     name: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensors.entries[self.name].shape
 
     def read(self, share: Share) -> Tensor:
         return read_share(self.tensors, self.name, share)
@@ -86,11 +91,10 @@ class Rearranged:
 
     @cached_property
     def _results(self) -> dict[str, Value]:
-        values = [
-            source.read(Share.whole(*source.tensors.entries[name].shape))
-            for name, _, source in self.inputs
-        ]
+        values = [source.read(Share.whole(*source.shape)) for _, _, source in self.inputs]
         weights = [each for each in values if isinstance(each, QuantizedWeight)]
+        if any(each.format.is_mixed for each in weights):
+            return self._of_mixed_weights(values)
         forms = {(each.recipe, each.block_size, each.codes.dtype) for each in weights}
         if len(weights) < len(values) or len(forms) > 1:
             return {**self._convert([as_floats(each, torch.float32) for each in values])}
@@ -106,8 +110,37 @@ class Rearranged:
         like = weights[0]._replace(input_scale=max(fixed, key=float, default=None))
         return {name: _requantized(codes[name], scales[name], like) for name in codes}
 
+    def _of_mixed_weights(self, values: list[Value]) -> dict[str, Value]:
+        """A weight whose rows are only split or permuted keeps its codes. Any other is widened."""
+        if len(values) == 1 and isinstance(weight := values[0], QuantizedWeight):
+            n, k = weight.shape
+            rows, columns = (
+                self._convert([each.int().expand(n, k)])
+                for each in (torch.arange(n)[:, None], torch.arange(k))
+            )
+            if all(
+                each.shape[1:] == (k,)
+                and (each == each[:, :1]).all()
+                and (columns[name] == torch.arange(k)).all()
+                for name, each in rows.items()
+            ):
+                return {name: _rows_of(weight, each[:, 0]) for name, each in rows.items()}
+        warnings.warn(
+            "the 4-bit or MX weights that transformers joins or transposes as it loads are "
+            "widened; see genai_ops.skipped_layers",
+            stacklevel=1,
+        )
+        return {**self._convert([as_floats(each, torch.float32) for each in values])}
+
     def result(self, name: str) -> Source:
         return InMemory(name, lambda: self._results[name])
+
+
+def _rows_of(weight: QuantizedWeight, rows: Tensor) -> QuantizedWeight:
+    zero_point = None if weight.zero_point is None else weight.zero_point[rows]
+    return weight._replace(
+        codes=weight.codes[rows], scale=weight.scale[rows], zero_point=zero_point
+    )
 
 
 def _requantized(codes: Tensor, scales: Tensor, like: QuantizedWeight) -> Value:
@@ -128,11 +161,7 @@ class InMemory:
     def read(self, share: Share) -> Value:
         if isinstance(value := self.get(), Tensor):
             return share.gather(value.__getitem__)
-        of_scales = share.of_the_scales(self.name, value.format.block, value.codes.shape)
-        return value._replace(
-            codes=share.gather(value.codes.__getitem__),
-            scale=of_scales.gather(value.scale.__getitem__).contiguous(),
-        )
+        return share.of_a_weight(self.name, value)
 
 
 def as_floats(value: Value, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from genai_ops.checkpoints.mixed_weights import StoredMixedWeight
 from genai_ops.checkpoints.sources import Experts, Source, Value, as_floats
 from genai_ops.nn.convert import Tally, standing_in
 from genai_ops.nn.experts import Fp8Experts, Projection, is_fused_experts, recipe_for_experts
@@ -19,7 +20,7 @@ from genai_ops.nn.floats import is_conv1d, is_linear
 from genai_ops.nn.linear import check_weight, linear_type
 from genai_ops.nn.shares import Share
 from genai_ops.runtime.files import BadFileError
-from genai_ops.weights.recipes import QuantizedWeight
+from genai_ops.weights.recipes import FORMATS, QuantizedWeight, quantize_weight
 
 
 def weight_names(path: str, module: nn.Module) -> list[str]:
@@ -47,8 +48,13 @@ class _Forward:
 
 
 class Stream:
-    def __init__(self, caller: str, model: Any, recipes: dict[str, str]) -> None:
+    def __init__(
+        self, caller: str, model: Any, recipes: dict[str, str], will_refit: bool = False
+    ) -> None:
         """`recipes` names each layer to quantize, with "" for one whose weight comes quantized."""
+        self.will_refit = will_refit
+        self.held: dict[str, Source] = {}
+        """For `refit`, the float weights that transformers has read, since we cannot."""
         self.caller, self.model, self.recipes = caller, model, recipes
         self._parts: dict[str, Any] = {}
         """By the name of the float weight: its layer, or its projections."""
@@ -63,6 +69,11 @@ class Stream:
         module = self.model.get_submodule(path)
         like = getattr(module, part)
         share, is_ours = Share.of(like), path in self.recipes and part != "bias"
+        if self.will_refit and any(share.groups):
+            raise ValueError(
+                f"{self.caller}: a 4-bit or MX model cannot be calibrated over several ranks; "
+                "calibrate and save it in one process, and load that"
+            )
         if is_ours and is_fused_experts(module):
             self._parts[name] = list(self._projections(name, source, like, device))
         elif isinstance(source, Experts):
@@ -70,9 +81,14 @@ class Stream:
         else:
             value = source.read(share)
             if not is_ours or (isinstance(value, Tensor) and not self.recipes[path]):
-                return self._floats(value, like).to(device)
-            if is_conv1d(module) and isinstance(value, Tensor):
-                value, share = value.T.contiguous(), share.T
+                floats = self._floats(value, like).to(device)
+                is_transposed = isinstance(source, StoredMixedWeight) and source.is_transposed
+                return floats.T.contiguous() if is_transposed else floats
+            if is_conv1d(module):
+                value, share = value.T.contiguous() if isinstance(value, Tensor) else value, share.T
+            if (row := FORMATS.get(self.recipes[path])) and row.is_mixed:
+                whole = like.shape[::-1] if is_conv1d(module) else like.shape
+                share.of_the_scales(name, row.block, whole)  # It refuses a cut within a block.
             weight = self._quantized(name, value, self.recipes[path], share, like, device)
             self._parts[name] = linear_type(weight.recipe)._holding(weight, None)
         self._shares[name] = share
@@ -81,8 +97,23 @@ class Stream:
         module._parameters[part]._is_hf_initialized = True
         return None
 
+    def refit(self, name: str, source: Source, moments: Tensor) -> None:
+        """After `finish`, quantizes a layer's float weight again, to suit its inputs."""
+        layer, share = self._parts[name], self._shares[name]
+        value = as_floats(
+            source.read(share.T if layer.was_transposed else share), layer.float_dtype
+        )
+        value = (value.T if layer.was_transposed else value).to(moments.device).contiguous()
+        layer._hold_all(quantize_weight(layer.recipe, value, moments))
+
     def _floats(self, value: Value, like: Tensor) -> Tensor:
-        if isinstance(value, QuantizedWeight):
+        if isinstance(value, QuantizedWeight) and value.format.is_mixed and like.dim() == 3:
+            warnings.warn(
+                f"{self.caller}: no grouped GEMM runs {value.recipe} experts, so they are widened "
+                f"to {like.dtype}, and take as much memory as the float model's",
+                stacklevel=1,
+            )
+        elif isinstance(value, QuantizedWeight):
             warnings.warn(
                 f"{self.caller}: the quantized weights of layers that stay float are "
                 "widened; see genai_ops.skipped_layers",
@@ -131,7 +162,8 @@ class Stream:
             for name in names:
                 if recipe and name not in self._parts:  # Transformers has read it, or tied it.
                     weight = self.model.get_parameter(name)
-                    self.load(name, _Held(weight), weight.device)
+                    self.load(name, source := _Held(weight), weight.device)
+                    self.held |= {name: source} if self.will_refit else {}
             if (wrapped := vars(floats).pop("forward")) is self._forwards[path]:
                 wrapped = None
             if names[0] not in self._parts:

@@ -70,7 +70,10 @@ class StoredWeight:
                 self.input_scale, f"has shape {list(shape)}, but must be one value"
             )
         self.zero_points = [
-            name for of in ("weight", "input") if (name := f"{layer}.{of}_zero_point") in entries
+            name
+            for of in ("weight", "input")
+            if (name := f"{layer}.{of}_zero_point") in entries
+            and name not in self.unused_input_scales
         ]
 
     def _closest_recipe(self) -> str:
@@ -91,7 +94,22 @@ class StoredWeight:
 
     @property
     def names(self) -> list[str]:
-        return list(filter(None, (self.codes, self.scale, self.input_scale, *self.zero_points)))
+        used = filter(None, (self.codes, self.scale, self.input_scale, *self.zero_points))
+        return [*used, *self.unused_input_scales]
+
+    @property
+    def unused_input_scales(self) -> list[str]:
+        names = (f"{self.layer}.input_{part}" for part in ("scale", "global_scale", "zero_point"))
+        return [
+            each
+            for each in names
+            if self.scheme.drops_input_scales and each in self.tensors.entries
+        ]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the float weight that it stands for."""
+        return self.tensors.entries[self.codes].shape
 
     def _values(self, name: str, may_be_zero: bool) -> Tensor:
         stored = self.tensors.read(name)

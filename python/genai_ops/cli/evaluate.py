@@ -13,7 +13,7 @@ from genai_ops.bench.case import NotMeasured
 from genai_ops.bench.figures import printable
 from genai_ops.cli.output import Steps, complain, cpu_is_usable, new_table, show
 from genai_ops.nn import ALL_RECIPES
-from genai_ops.nn.convert import is_quantized
+from genai_ops.nn.convert import is_quantized, set_activations
 
 _WORST_LAYERS = 5
 
@@ -27,6 +27,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the float model to compare with (default: MODEL itself, if it is not quantized)",
     )
     add("--recipe", choices=ALL_RECIPES, help="for a float MODEL (default: rowwise)")
+    add(
+        "--activations",
+        choices=("bf16", "int8"),
+        help="what MODEL's 4-bit layers multiply by (default: bf16)",
+    )
     add("--text", type=Path, metavar="FILE", help="(default: the Python language reference)")
     add("--tokens", type=int, default=4096, help="the most to score (default: %(default)s)")
     add("--device", default="cpu")
@@ -69,6 +74,8 @@ def _models(args: argparse.Namespace) -> tuple[Any, Any, Any]:
     against = args.against or (None if is_quantized(model) else args.model)
     if not is_quantized(model) and (args.recipe or not args.against):
         quantize_model(model, args.recipe or "rowwise")
+    if args.activations:
+        set_activations(args.model, model, args.activations)
     if against is None:
         return tokenizer, model, None
     theirs, reference = language_model.load_as_stored(against, **options)

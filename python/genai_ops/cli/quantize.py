@@ -15,8 +15,9 @@ from genai_ops.checkpoints import load_model, skeleton
 from genai_ops.checkpoints.quantize import quantize_checkpoint
 from genai_ops.cli.output import Steps, complain, progress
 from genai_ops.nn import ALL_RECIPES, QuantizedLinear
-from genai_ops.nn.calibration import check_calibration, input_scales
+from genai_ops.nn.calibration import check_calibration, input_moments, input_scales
 from genai_ops.nn.convert import in_units
+from genai_ops.weights.recipes import FORMATS
 
 _TOKENS = 16384
 
@@ -36,7 +37,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--calibration",
         type=Path,
         metavar="TEXT_FILE",
-        help=f"give each layer a fixed input scale, from the first {_TOKENS:,} tokens of this text",
+        help=f"fit 4-bit and MX weights to the first {_TOKENS:,} tokens of this text; "
+        "with another recipe, give each layer a fixed input scale from them",
     )
     parser.set_defaults(run=run)
 
@@ -47,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         calibrate = None
         if args.calibration:
             check_calibration("quantize", args.recipe, [])
-            calibrate = partial(_input_scales, args, skip, text.read_text(args.calibration))
+            calibrate = partial(_calibrate, args, skip, text.read_text(args.calibration))
         with progress("Quantizing") as update:
             report = quantize_checkpoint(args.model, args.out, args.recipe, skip, update, calibrate)
     except ValueError as error:
@@ -64,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _input_scales(
+def _calibrate(
     args: argparse.Namespace, skip: list[str], words: str, folder: Path
 ) -> dict[str, Tensor]:
     tokenizer, config = language_model.load_tokenizer(args.model), skeleton.read_config(folder)[1]
@@ -87,4 +89,6 @@ def _input_scales(
             "call quantize_model with calibration= instead"
         )
     layers = [name for name, each in model.named_modules() if isinstance(each, QuantizedLinear)]
+    if FORMATS[args.recipe].is_mixed:
+        return input_moments("quantize", model, layers, batches())
     return input_scales("quantize", model, layers, args.recipe, batches())

@@ -114,6 +114,21 @@ def is_quantized(module: nn.Module) -> bool:
     return any(isinstance(child, QuantizedLinear | Fp8Experts) for child in module.modules())
 
 
+def set_activations(caller: str, model: nn.Module, activations: str) -> None:
+    """For a model that is quantized already. Only its 4-bit layers have a choice."""
+    layers = [
+        each
+        for each in model.modules()
+        if isinstance(each, QuantizedLinear) and each._format.bits == 4
+    ]
+    if not layers:
+        raise ValueError(
+            f"{caller}: activations is {activations!r}, but the model has no 4-bit layer"
+        )
+    for layer in layers:
+        layer.activations = activations
+
+
 def is_sharded(layer: nn.Module) -> bool:
     """Whether it is one rank's part of a quantized layer, as nn/parallel.py makes them."""
     is_ours = isinstance(layer, QuantizedLinear | Fp8Experts)

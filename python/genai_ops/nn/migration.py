@@ -29,6 +29,8 @@ def _widen(is_tied: bool, layer: Any, state: dict[str, Any], prefix: str, *_: An
     codes, scale = state.get(prefix + "weight"), state.get(prefix + "weight_scale")
     if not isinstance(codes, Tensor) or not isinstance(scale, Tensor) or codes.itemsize != 1:
         return
+    if not scale.is_floating_point():  # MXFP8's exponents, which that release did not have.
+        return
     n, k = layer.weight.shape
     blocks: dict[Any, tuple[int, int]]
     blocks = {count_blocks(block, n, k): block for block in (BLOCK, (1, 0), (0, 0))}

@@ -13,9 +13,10 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from genai_ops.nn.experts import Fp8Experts
 from genai_ops.nn.linear import Fp8Linear, QuantizedLinear
-from genai_ops.nn.shares import Share, beside_the_largest
+from genai_ops.nn.shares import Share, beside_the_largest, cuttable_at
 from genai_ops.ops.derivatives import without_a_gradient
 from genai_ops.ops.linear import _quantized_linear
+from genai_ops.weights.recipes import QuantizedWeight
 
 __all__ = ["ColwiseParallel", "RowwiseParallel"]
 _N, _K = 0, 1
@@ -32,6 +33,12 @@ def _spread(
 def partial_sums(layer: QuantizedLinear, input: Tensor, group: Any) -> Tensor:
     """This rank's term of the result, in fp32, for a layer that is cut along K."""
     row, n, k = layer._format, layer.out_features, layer.in_features
+    if row.is_mixed:
+        bias: Tensor | None = layer.bias
+        if bias is not None and group.rank():  # It is added once, but each copy has a gradient.
+            bias = bias - bias.detach() if bias.requires_grad else None
+        x = layer._rows_of(input).float()
+        return layer._mixed_product(x, bias).view(*input.shape[:-1], n)
 
     def product(x: Tensor, bias: Tensor | None) -> Tensor:
         bias = bias if group.rank() == 0 else None
@@ -91,7 +98,8 @@ class ShardedLinear(QuantizedLinear):
     """Each sharded or replicated tensor's full shape, and how it is spread."""
 
     def forward(self, input: Tensor) -> Tensor:
-        mesh, style, sizes = self.mesh, self.style, self.whole["weight"][0]
+        mesh, style, (n, row_bytes) = self.mesh, self.style, self.whole["weight"][0]
+        sizes = n, row_bytes * 8 // self._format.bits
         wanted = Replicate() if self.cut == _N else Shard(input.dim() - 1)
         if not isinstance(input, DTensor):
             (given,) = style.input_layouts
@@ -137,30 +145,42 @@ def _shard(layer: QuantizedLinear, mesh: DeviceMesh, style: Any, cut: int) -> Qu
     caller, weight, ranks = type(style).__name__, layer._held(), mesh.size()
     if isinstance(layer, ShardedLinear):
         raise ValueError(f"{caller}: the layer is sharded already")
-    feature, size = ("out_features", "in_features")[cut], weight.codes.shape[cut]
+    feature, size = ("out_features", "in_features")[cut], weight.shape[cut]
     step = -(-size // ranks)
     if step * (ranks - 1) >= size:
         raise ValueError(
             f"{caller}: {feature} is {size}, which leaves one of {ranks} ranks nothing"
         )
+    weight = cuttable_at(weight, step) if cut == _K else weight
     block = weight.format.block[cut]
     if block and ranks > 1 and step % block:
         raise ValueError(
             f"{caller}: {feature} is {size}, so each of {ranks} ranks would get {step}, "
             f"but a {layer.recipe} layer can be cut only between its blocks of {block}"
         )
-    tensors = {"weight": (weight.codes, True), "weight_scale": (weight.scale, block > 0)}
-    tensors |= {} if layer.bias is None else {"bias": (layer.bias.detach(), cut == _N)}
-    parts, whole = {}, {}
-    for name, (tensor, is_cut) in tensors.items():
-        part = tensor.chunk(ranks, cut)[mesh.get_local_rank()] if is_cut else tensor
-        parts[name] = part.to(mesh.device_type, copy=True, memory_format=torch.contiguous_format)
-        whole[name] = tuple(tensor.shape), Shard(cut) if is_cut else Replicate()
-    layer.out_features, layer.in_features = parts["weight"].shape
-    layer._hold(parts["weight"])
-    layer.weight_scale = parts["weight_scale"]
-    if "bias" in parts:
-        layer.bias = nn.Parameter(parts["bias"], requires_grad=False)
+    rank, runs = mesh.get_local_rank(), [(range(side),) for side in weight.shape]
+    runs[cut] = (range(size)[rank * step : (rank + 1) * step],)
+    part = Share(tuple(runs), ((), ())).of_a_weight(f"{caller}: the layer", weight)
+    is_cut = {"weight": True, "weight_scale": block > 0, "weight_zero_point": True}
+    is_cut["bias"] = cut == _N
+    tensors = weight.parts | ({} if layer.bias is None else {"bias": layer.bias})
+    whole = {
+        name: (tuple(tensor.shape), Shard(cut) if is_cut.get(name) else Replicate())
+        for name, tensor in tensors.items()
+    }
+
+    def own_copy(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return value.detach().to(mesh.device_type, copy=True, memory_format=torch.contiguous_format)
+
+    layer.out_features, layer.in_features = part.shape
+    if weight.block_size and weight.block_size != layer.block_size:
+        layer.block_size, layer._format = weight.block_size, weight.format
+    layer._hold_all(QuantizedWeight(*map(own_copy, part)))
+    if layer.bias is not None:
+        bias = layer.bias.chunk(ranks)[rank] if cut == _N else layer.bias
+        layer.bias = nn.Parameter(own_copy(bias), requires_grad=False)
     layer.__class__ = ShardedFp8Linear if isinstance(layer, Fp8Linear) else ShardedLinear
     vars(layer).update(mesh=mesh, style=style, cut=cut, whole=whole)
     return layer.to(mesh.device_type)

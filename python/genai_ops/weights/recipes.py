@@ -65,6 +65,14 @@ class QuantizedWeight(NamedTuple):
     def format(self) -> Format:
         return format_of(self.recipe, self.block_size)
 
+    def in_blocks_of(self, depth: int) -> "QuantizedWeight":
+        """The same 4-bit weight, with a scale for each `depth`, which divides its block and K."""
+        if (block := self.format.block[1]) == depth:
+            return self
+        own = torch.arange(0, self.shape[1], depth, device=self.scale.device) // block
+        zero_point = None if self.zero_point is None else self.zero_point[:, own]
+        return self._replace(scale=self.scale[:, own], zero_point=zero_point, block_size=(1, depth))
+
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         row = self.format
         if not row.is_mixed:
