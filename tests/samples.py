@@ -5,10 +5,10 @@ An op whose arguments have the usual names and shapes needs no entry here.
 
 import inspect
 
+import low_bit
 import torch
 
 import genai_ops
-import low_bit
 from genai_ops.nn import Fp8Linear, QuantizedLinear
 from genai_ops.ops.registry import SCHEMAS
 from support import BF16, integers, powers_of_two
@@ -109,7 +109,12 @@ def _mixed_layer_ops():
     linear = {"input": torch.randn(2, 3, 64), "weight": layer.packed_weight}
     linear |= {"weight_scale": layer.packed_scale}
     linear |= {"zero_point": torch.ones_like(layer.packed_scale, dtype=torch.int8)}
-    linear |= {"factor": torch.rand(1), "bias": torch.randn(5), "out_features": 5, "in_features": 64}
+    linear |= {
+        "factor": torch.rand(1),
+        "bias": torch.randn(5),
+        "out_features": 5,
+        "in_features": 64,
+    }
     linear |= {"recipe": "int4", "layout": layer._layout, "in_int8": False}
     microscale = {"x": torch.randn(3, 32), "to_fp4": True, "block": 16, "rounding": 3}
     microscale |= {"blocked": True, "global_scale": torch.rand(2), "m_sizes": torch.tensor([1, 2])}

@@ -66,15 +66,15 @@ class MixedWorker {
     } else {
       std::fill_n(buffers_.row, group.k, 0.0f);
     }
-    const int64_t step = int8_block_of(group.ws);
+    const int64_t unit = int8_block_of(group.ws);
     StepOfX* steps = buffers_.x_steps + block.first_step + row * block.steps;
     for (int64_t slice = 0, k = 0; k < group.k; ++slice, k += block.slice_depth) {
-      const int64_t count = std::min(block.slice_depth, group.k - k) / step;
+      const int64_t depth = std::min(block.slice_depth, group.k - k);
       Word* const words = x_slice(block, slice) + row * block.slice_words;
-      own_.arrange_x(buffers_.row + k, count, step / kRun, words, steps);
-      steps += count;
+      own_.arrange_x(buffers_.row + k, depth / unit, unit / kRun, words, steps);
+      steps += depth / block.step;
       if (block.is_direct) continue;
-      std::fill(words + count * step / kernels_.elements_per_word, words + block.slice_words, 0);
+      std::fill(words + depth / kernels_.elements_per_word, words + block.slice_words, 0);
     }
   }
 
@@ -124,7 +124,8 @@ class MixedWorker {
   void multiply_directly(const MixedBlock& block, int64_t first, int64_t columns,
                          int64_t stride) const {
     const MixedGroup& group = *block.group;
-    const Panels w = panels_of(all_, group.ws, {first, columns, 0, group.k}, buffers_.repacked);
+    const Panels w =
+        panels_of(all_, group.ws, {first, columns, 0, group.k, block.step}, buffers_.repacked);
     const int64_t at_once =
         ceil_div(block.rows, ceil_div(block.rows, kernels_.blocking.direct_rows));
     for (int64_t row = 0; row < block.rows; row += at_once) {
@@ -143,11 +144,11 @@ class MixedWorker {
                        int64_t stride) const {
     const MixedGroup& group = *block.group;
     const int64_t width = kernels_.blocking.strip_panels * kPanelRows;
-    const int64_t slice_steps = block.slice_depth / int8_block_of(group.ws);
+    const int64_t slice_steps = block.slice_depth / block.step;
     const auto region = [&](int64_t column, int64_t slice) -> Region {
       const int64_t k = slice * block.slice_depth;
       return {first + column, std::min(width, group.n - first - column), k,
-              std::min(block.slice_depth, group.k - k)};
+              std::min(block.slice_depth, group.k - k), block.step};
     };
     StripArgs args{};
     args.x_steps_stride = block.steps, args.rows = block.rows, args.sums_stride = stride;
@@ -204,7 +205,7 @@ void mixed_gemm(const Kernels& all, const GemmProblem& problem, const Launch& la
       queue.drain(thread, [&](int64_t task) {
         const MixedBlock& block = find_block(pass, &MixedBlock::first_task, task);
         if (!block.is_direct && kernels.begin_strips && !std::exchange(began_strips, true)) {
-          kernels.begin_strips(int8_block_of(problem.mixed->w) / kRun);
+          kernels.begin_strips(block.step / kRun);
         }
         worker.run(block, task - block.first_task);
       });

@@ -2,7 +2,8 @@
 //
 // Their lanes run along N, so that a vector of sums meets a vector of scales. W comes in panels of
 // 16 rows, in the layout 16x4 or 16x1. A "chunk" is 64 bytes of a panel, a "run" is 16 elements of
-// K, and a "step" is the runs that share their scales. gemm/kernels.h says what a word is.
+// K, and a "step" is runs that are summed before they are scaled. gemm/kernels.h says what a word
+// is.
 #pragma once
 
 #include "core/codes.h"
@@ -12,7 +13,7 @@
 namespace genai_ops::cpu {
 
 inline constexpr int64_t kPanelRows = kScalePanelRows, kRun = kMixedBlockUnit, kChunkBytes = 64;
-inline constexpr int kMaxDirectRows = 4;
+inline constexpr int kMaxDirectRows = 4, kMaxStepRuns = 8;
 
 constexpr const WeightLayout& panel_layout(Dtype element) {
   return is_fp8(element) ? k16x1 : k16x4;
@@ -86,10 +87,16 @@ struct MixedBlocking {
 };
 
 struct MixedElementKernels {
-  // Turns `steps` of a row of x into words, in the order in which codes are decoded.
-  void (*arrange_x)(const float* x, int64_t steps, int64_t step_runs, Word*, StepOfX*);
+  // Turns `blocks` of a row of x into words, in the order in which codes are decoded. A block is
+  // int8_block_of(w) long, and has one step or several.
+  void (*arrange_x)(const float* x, int64_t blocks, int64_t block_runs, Word*, StepOfX*);
   void (*direct[kMaxDirectRows])(const DirectArgs&);  // By rows of x, less one.
   void (*stage)(const Panels&, const Staged&);
+  int most_runs;  // In a step.
+
+  constexpr int64_t step_of(const Coding& w) const {
+    return int8_block_of(w) < most_runs * kRun ? int8_block_of(w) : most_runs * kRun;
+  }
 };
 
 struct MixedKernels {

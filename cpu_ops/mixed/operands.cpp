@@ -87,7 +87,7 @@ int64_t repacked_bytes(const Operand& w, int64_t rows, int64_t depth) {
 }
 
 Panels panels_of(const Kernels& kernels, const Operand& w, const Region& region, uint8_t* room) {
-  const int64_t step = int8_block_of(w), block = w.block.value;
+  const int64_t step = region.step, block = w.block.value;
   const int64_t first_block = w.block.quotient(region.first_k);
   const int64_t first_byte = bytes_of(w.element, region.first_k);
   const int shift = std::countr_zero<uint64_t>(step);

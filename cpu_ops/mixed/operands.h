@@ -12,9 +12,9 @@ bool is_in_panels(const Operand& w);
 int64_t repacked_bytes(const Operand& w, int64_t rows, int64_t depth);
 
 // `rows` of W from a multiple of kPanelRows on, over `depth` from `first_k`. Both of those are
-// multiples of int8_block_of(w).
+// multiples of `step`.
 struct Region {
-  int64_t first_row, rows, first_k, depth;
+  int64_t first_row, rows, first_k, depth, step;
 };
 
 // With no `room`, W must be in panels already.

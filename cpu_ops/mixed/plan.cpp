@@ -17,11 +17,13 @@ MixedBlocking with_choice(MixedBlocking blocking, std::string_view choice) {
 }
 
 // The first block of a group.
-MixedBlock shape_block(const MixedGroup& group, const MixedBlocking& blocking, int per_word,
-                       int threads) {
+MixedBlock shape_block(const MixedGroup& group, const MixedKernels& kernels,
+                       const MixedBlocking& blocking, int threads) {
+  const int per_word = kernels.elements_per_word;
   MixedBlock block{};
   block.group = &group;
-  block.steps = group.k / int8_block_of(group.ws);
+  block.step = group.k ? kernels.of(group.ws.element).step_of(group.ws) : kRun;
+  block.steps = group.k / block.step;
   // Only staging rounds each value as the table does.
   block.is_direct = group.k == 0 || (group.m <= blocking.direct_limit && !group.ws.has_fp8_table);
   block.task_columns = kColumnUnit;
@@ -86,7 +88,7 @@ MixedPlan plan_mixed(const std::vector<MixedGroup>& groups, const MixedKernels& 
   for (const MixedGroup& group : groups) work += double(group.n) * group.k * (0.5 + group.m / 8.0);
   MixedPlan plan{threads_for(work, threads), {}};
   for (const MixedGroup& group : groups) {
-    MixedBlock block = shape_block(group, blocking, kernels.elements_per_word, plan.threads);
+    MixedBlock block = shape_block(group, kernels, blocking, plan.threads);
     for (const int64_t rows = block.rows; block.first_row < group.m; block.first_row += rows) {
       block.rows = std::min(rows, group.m - block.first_row);
       block.padded_rows = round_up(block.rows, block.is_direct ? 1 : blocking.row_unit);

@@ -16,7 +16,7 @@ struct MixedBlock {
   bool is_direct;
   // Direct kernels read x as [row][word], and strip kernels as [slice of K][row][word].
   int64_t slice_depth, slice_words, slices;
-  int64_t steps;  // In a row.
+  int64_t step, steps;  // Its depth, and how many a row has.
   int64_t task_columns;
   // Places within the block's pass.
   int64_t first_word, first_step, first_unit, first_task;

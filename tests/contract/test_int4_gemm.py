@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from low_bit import INT4_OPS, int4_operands
 
 import genai_ops
 from genai_ops import reference
-from low_bit import INT4_OPS, int4_operands
 from support import BF16, FLOATS, FP8, LAYOUTS, assert_same, check_op, integers, name_of
 
 pytestmark = pytest.mark.kernels("gemm")
@@ -114,7 +114,9 @@ def test_real_values_are_within_a_rounding_of_each_weight(backend, m):
 def test_preshuffling_keeps_the_product(backend, n, k):
     x, w, scale, zero = int4_operands("bf16i4bf16_rowwise", 3, n, k, 16)
     expected = reference.bf16i4bf16_rowwise(x, w, scale, zero)
-    assert_same(genai_ops.bf16i4bf16_shuffled(x, *genai_ops.preshuffle_i4(w, scale), zero), expected)
+    assert_same(
+        genai_ops.bf16i4bf16_shuffled(x, *genai_ops.preshuffle_i4(w, scale), zero), expected
+    )
     shuffled, table = genai_ops.preshuffle_i4(w, scale.to(FP8[0]))
     y = genai_ops.f8i4bf16_shuffled(x.to(FP8[0]), shuffled, torch.ones(3), torch.ones(n), table)
     assert_same(y, reference.bf16i4bf16_rowwise(x, w, scale, 0 * zero))

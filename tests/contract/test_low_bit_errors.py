@@ -4,9 +4,9 @@ import re
 
 import pytest
 import torch
+from low_bit import grouped_by_depth, quantizer_samples, random_bytes
 
 import genai_ops
-from low_bit import grouped_by_depth, quantizer_samples, random_bytes
 from samples import sample
 from support import BF16, E4M3, integers
 
@@ -25,7 +25,10 @@ def groups(count, *names):
 
 MESSAGES = {
     "bf16i4bf16_rowwise": [
-        ({"W": random_bytes(16, 64)}, "X [3, 64] and W [16, 64] differ in their last size, K, where"),
+        (
+            {"W": random_bytes(16, 64)},
+            "X [3, 64] and W [16, 64] differ in their last size, K, where",
+        ),
         (groups(3, "w_scale_group", "w_zero_group"), "w_scale_group [3, 16] has 3 groups along K"),
         (groups(64, "w_scale_group", "w_zero_group"), "w_scale_group [64, 16] has 64 groups"),
         (groups(1, "w_zero_group"), "w_zero_group has shape [1, 16], but must match w_scale_group"),
@@ -44,7 +47,10 @@ MESSAGES = {
     "f4f4bf16": [
         ({"mxfp4_block_size": 8}, "mxfp4_block_size is 8, but must be 32 or 16"),
         ({"global_scale": None}, "x_scale has dtype torch.float8_e4m3fn, but must be"),
-        ({"XQ": random_bytes(3, 4), "WQ": random_bytes(5, 4)}, "XQ [3, 4] has a K of 8, which must"),
+        (
+            {"XQ": random_bytes(3, 4), "WQ": random_bytes(5, 4)},
+            "XQ [3, 4] has a K of 8, which must",
+        ),
         ({"w_scale": integers(5, 4)}, "w_scale [5, 4] has 20 values, but WQ [5, 32] needs 512"),
     ],
     "f4f4bf16_grouped_stacked": [
@@ -53,7 +59,10 @@ MESSAGES = {
         ({"global_scale": torch.ones(3)}, "global_scale has 3 values"),
     ],
     "mx8mx8bf16_grouped_mm": [
-        (ALONG_K | {"offsets": torch.tensor([16, 96])}, "offsets[0] is 16, but groups along K must"),
+        (
+            ALONG_K | {"offsets": torch.tensor([16, 96])},
+            "offsets[0] is 16, but groups along K must",
+        ),
         (ALONG_K | {"w_scale": random_bytes(512)}, "x_scale or w_scale lacks the scales"),
     ],
     "mx8mx4bf16_grouped_mm": [({"WQ": random_bytes(32, 5)}, "WQ has shape [32, 5], but must be")],

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
+from low_bit import grouped_by_depth, quantizer_samples
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import genai_ops
 from genai_ops.explaining import calls, mixed_calls
-from low_bit import grouped_by_depth, quantizer_samples
 from support import BF16, assert_same, run_python
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from low_bit import GROUPED_MM, KINDS, as_stacked, dense_call, grouped_by_depth, grouped_by_rows
 
 import genai_ops
 from genai_ops import reference
-from low_bit import GROUPED_MM, KINDS, as_stacked, dense_call, grouped_by_depth, grouped_by_rows
 from support import BF16, LAYOUTS, assert_same, check_op, laid_out, name_of
 
 pytestmark = [pytest.mark.kernels("gemm"), pytest.mark.in_turn]
@@ -146,5 +146,7 @@ def test_the_stacked_quantizers_feed_the_stacked_gemm(backend, is_nv):
         xq, x_scale = genai_ops.quantize_mx4_stacked(sizes, x, 32, genai_ops.RoundingMode.even)
         parts = [genai_ops.triton_quantize_mx4(each, rounding_mode=2) for each in w]
     wq, w_scale = (torch.stack([part[i].view(torch.uint8) for part in parts]) for i in (0, 1))
-    y = genai_ops.f4f4bf16_grouped_stacked(xq, wq, x_scale, w_scale, sizes, 1 / g if is_nv else None)
+    y = genai_ops.f4f4bf16_grouped_stacked(
+        xq, wq, x_scale, w_scale, sizes, 1 / g if is_nv else None
+    )
     assert_same(y, reference.bf16bf16bf16_grouped_stacked(x.to(BF16), w.to(BF16), sizes))

@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
+from low_bit import microscaled, random_bytes
 
 from genai_ops import reference
 from genai_ops.nn import QuantizedLinear
 from genai_ops.reference.gemm import scaled_product
 from genai_ops.reference.linear import rounded, rounded_to_int8
-from low_bit import microscaled, random_bytes
 from support import BF16, FLOATS, LAYOUTS, assert_same, integers, laid_out, name_of, powers_of_two
 
 pytestmark = [pytest.mark.kernels("gemm", "quantize"), pytest.mark.in_turn]
@@ -37,7 +37,10 @@ def random_layer(recipe, activations, n, k, group=None, dtype=BF16, has_zero_poi
     state = {"bias": integers(n, dtype=torch.float32)}
     if recipe == "int4":
         blocks = n, k // layer.block_size[1]
-        state |= {"weight": random_bytes(n, k // 2), "weight_scale": powers_of_two(*blocks).to(dtype)}
+        state |= {
+            "weight": random_bytes(n, k // 2),
+            "weight_scale": powers_of_two(*blocks).to(dtype),
+        }
         if has_zero_points:
             state["weight_zero_point"] = torch.randint(-8, 8, blocks, dtype=torch.int8)
     else:

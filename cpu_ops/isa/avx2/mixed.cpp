@@ -7,7 +7,7 @@ namespace {
 
 // Sized for a 512 KiB L2. Bytes need more registers to multiply.
 constexpr MixedBlocking kFloats{.direct_rows = 4,
-                                .direct_limit = 4,
+                                .direct_limit = 5,
                                 .strip_panels = 1,
                                 .strip_words = 256,
                                 .tile_rows = 6,

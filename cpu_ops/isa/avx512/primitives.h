@@ -31,6 +31,7 @@ struct Avx512 : VectorTypes<16> {
     const F32 values{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return _mm512_permutexvar_ps(__m512i(v), values);
   }
+  static constexpr float kE2m1Unit = 1;
   template <Dtype kElement>
   GENAI_INLINE static F32 nibble_values(U32 codes, int index) {
     return _mm512_permutexvar_ps(__m512i(codes >> 4 * index), load<F32>(kNibbleValues<kElement>));
@@ -45,11 +46,11 @@ struct Avx512 : VectorTypes<16> {
     return U32(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(nibbles)));
   }
   GENAI_INLINE static U32 multiply_shorts(U32 a, U32 b) { return multiply_pairs(a, b); }
-  // The sum of each lane's four products. Those of a pair must fit 16 bits.
-  GENAI_INLINE static U32 multiply_bytes(U32 small, U32 signed_bytes) {
-    return multiply_pairs(U32(_mm512_maddubs_epi16(__m512i(small), __m512i(signed_bytes))),
-                          splat<U32>(0x10001u));
+  // The sums of adjacent products, which must fit 16 bits.
+  GENAI_INLINE static U16 multiply_bytes(U32 small, U32 signed_bytes) {
+    return U16(_mm512_maddubs_epi16(__m512i(small), __m512i(signed_bytes)));
   }
+  GENAI_INLINE static U32 add_halves(U32 v) { return multiply_pairs(v, splat<U32>(0x10001u)); }
   GENAI_INLINE static void store_u8(uint8_t* to, U32 v) {
     store(to, _mm512_cvtepi32_epi8(__m512i(v)));
   }

@@ -29,6 +29,8 @@ struct MixedBf16Engine {
   static constexpr bool kInteger = false;
   template <Dtype>
   static constexpr float kUnit = 1;
+  template <Dtype>
+  static constexpr int kMostRuns = kMaxStepRuns;
   // One shift brings a 4-bit code to the bottom of each half of a word.
   static constexpr int kOrder[8] = {0, 4, 1, 5, 2, 6, 3, 7}, kInOrder[8] = {0, 1, 2, 3, 4, 5, 6, 7};
 

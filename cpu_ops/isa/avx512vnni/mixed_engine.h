@@ -7,7 +7,7 @@
 namespace genai_ops::cpu {
 namespace {
 
-struct MixedVnniEngine : MixedByteEngine<Avx512> {
+struct MixedVnniEngine : MixedByteEngine<Avx512, false> {
   GENAI_INLINE static U32 multiply_add(U32 x, U32 w, U32 sum) {
     return Int8Engine::multiply_add(x, w, sum);
   }

@@ -65,7 +65,7 @@ GENAI_INLINE void direct_panels(const DirectArgs& args, int64_t first) {
   constexpr int kVectors = kPanels * kPanelVectors<Isa>, kChunks = chunks_of(kElement);
   constexpr int kChunkWords = kRun / kChunks / Engine::kElementsPerWord;
   // A float sum takes several clocks, so few rows keep two of each.
-  constexpr int kChains = !Engine::kInteger && kRows * kVectors <= 4 ? 2 : 1;
+  constexpr int kChains = !Engine::kInteger && kRows * kVectors <= Isa::kRegisters / 8 ? 2 : 1;
   constexpr int64_t kLead = 1024;
   PanelReader<Isa, kPanels> reader(args.w, first);
   const int64_t x_stride = args.x_stride, runs = reader.w.step_runs;
@@ -106,6 +106,9 @@ GENAI_INLINE void direct_panels(const DirectArgs& args, int64_t first) {
     F32 scales[kVectors];
     reader.read_scales(scales);
     if constexpr (Engine::kInteger) {
+      for_each([&](int i, int v) __attribute__((always_inline)) {
+        sums[0][i][v] = Engine::finish(sums[0][i][v]);
+      });
       if (kElement == Dtype::i4 && reader.w.zero.data) {
         for_each([&](int i, int v) __attribute__((always_inline)) {
           const auto minus_sum = splat<Words>(uint32_t(of_x[i * args.x_steps_stride].minus_sum));

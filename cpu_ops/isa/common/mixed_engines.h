@@ -21,6 +21,15 @@ GENAI_INLINE typename Isa::F32 to_floats(V integers) {
   return __builtin_convertvector(typename Isa::I32(integers), typename Isa::F32);
 }
 
+// Keeps arithmetic in the order written. GCC would do all of one kind first, and spill the results.
+template <class V>
+GENAI_INLINE V in_a_register(V v) {
+#ifdef __AVX2__
+  asm volatile("" : "+v"(v));
+#endif
+  return v;
+}
+
 // Reads a vector of scales from each of `from`, `index` values on.
 template <class Isa, int kCount>
 GENAI_INLINE void load_scales(Dtype dtype, const uint8_t* const (&from)[kCount], int64_t index,
@@ -86,20 +95,29 @@ struct MixedFloatEngine {
   static constexpr bool kInteger = false;
   // Decoded values are the true ones divided by this.
   template <Dtype kElement>
-  static constexpr float kUnit = kFloatUnit<kElement>;
+  static constexpr float kUnit = kElement == Dtype::e2m1 ? Isa::kE2m1Unit : kFloatUnit<kElement>;
+  template <Dtype>
+  static constexpr int kMostRuns = kMaxStepRuns;
 
   // Calls take(which vector of the panel, which word of the chunk, the words).
   template <Dtype kElement, class Take>
   GENAI_INLINE static void decode(const uint8_t* chunk, const Take& take) {
     constexpr int kVectors = kPanelVectors<Isa>;
     if constexpr (is_fp8(kElement)) {
-      GENAI_UNROLL
-      for (int i = 0; i < 4 * kVectors; i += 2) {
-        F32 pair[2];
-        load_float_pair<Isa, kElement>(chunk + i * Isa::kLanes, pair);
-        take(i % kVectors, i / kVectors, pair[0]);
-        take((i + 1) % kVectors, (i + 1) / kVectors, pair[1]);
+      const auto each_pair = [&](auto load_pair) __attribute__((always_inline)) {
+        GENAI_UNROLL
+        for (int i = 0; i < 4 * kVectors; i += 2) {
+          F32 pair[2];
+          load_pair(chunk + i * Isa::kLanes, pair);
+          take(i % kVectors, i / kVectors, pair[0]);
+          take((i + 1) % kVectors, (i + 1) / kVectors, pair[1]);
+        }
+      };
+      if constexpr (requires { Isa::are_normal_e4m3; }) {
+        if (Isa::are_normal_e4m3(chunk)) [[likely]]
+          return each_pair(Isa::load_normal_e4m3);
       }
+      each_pair(load_float_pair<Isa, kElement>);
     } else {
       GENAI_UNROLL
       for (int j = 0; j < 8; ++j) {
@@ -118,7 +136,9 @@ struct MixedFloatEngine {
     for (int j = 0; j < kCount; ++j) take(j, values[j]);
   }
 
-  GENAI_INLINE static F32 multiply_add(F32 x, F32 w, F32 sum) { return Isa::fma(x, w, sum); }
+  GENAI_INLINE static F32 multiply_add(F32 x, F32 w, F32 sum) {
+    return in_a_register(Isa::fma(x, w, sum));
+  }
 
   template <Dtype>
   static void arrange_x(const float* x, int64_t steps, int64_t runs, Word* words, StepOfX* out) {
@@ -128,12 +148,14 @@ struct MixedFloatEngine {
   }
 };
 
-// Words of four bytes: unsigned codes of W, and signed ones of X.
-template <class Primitives>
+// Words of four bytes: unsigned codes of W, and signed ones of X. With kShortSums, a step is summed
+// in each half of a lane. That may wrap around on the way, as long as its true sum fits.
+template <class Primitives, bool kShortSums = true>
 struct MixedByteEngine {
   using Isa = Primitives;
   using F32 = typename Isa::F32;
   using U32 = typename Isa::U32;
+  using U16 = typename Isa::U16;
   using Words = U32;
   static constexpr int kElementsPerWord = 4;
   static constexpr bool kInteger = true;
@@ -143,32 +165,48 @@ struct MixedByteEngine {
   static constexpr int kOffset = kElement == Dtype::i4 ? 8 : 12;
   template <Dtype kElement>
   static constexpr float kUnit = kElement == Dtype::i4 ? 1 : 0.5;
+  // A half takes 32 products of up to 8 * 127, or 16 of up to 12 * 127.
+  template <Dtype kElement>
+  static constexpr int kMostRuns = !kShortSums             ? kMaxStepRuns
+                                   : kElement == Dtype::i4 ? 4
+                                                           : 2;
   static constexpr int kOrder[8] = {0, 2, 4, 6, 1, 3, 5, 7};
 
   template <Dtype kElement, class Take>
   GENAI_INLINE static void decode(const uint8_t* chunk, const Take& take) {
     alignas(16) static constexpr uint8_t kFp4[16] = {12, 13, 14, 15, 16, 18, 20, 24,
                                                      12, 11, 10, 9,  8,  6,  4,  0};
+    constexpr uint32_t kFlipped = kElement == Dtype::i4 ? 0x88888888 : 0;
     GENAI_UNROLL
-    for (int j = 0; j < 2; ++j) {
+    for (int v = 0; v < kPanelVectors<Isa>; ++v) {
+      const U32 both = in_a_register(load<U32>(chunk + v * sizeof(U32)) ^ kFlipped);
       GENAI_UNROLL
-      for (int v = 0; v < kPanelVectors<Isa>; ++v) {
-        const U32 codes = load<U32>(chunk + v * sizeof(U32)) >> 4 * j & 0x0F0F0F0F;
-        take(v, j, kElement == Dtype::i4 ? codes ^ 0x08080808 : Isa::look_up_bytes(kFp4, codes));
+      for (int j = 0; j < 2; ++j) {
+        const U32 codes = both >> 4 * j & 0x0F0F0F0F;
+        take(v, j, kElement == Dtype::i4 ? codes : Isa::look_up_bytes(kFp4, codes));
       }
     }
   }
 
   GENAI_INLINE static U32 multiply_add(U32 x, U32 w, U32 sum) {
-    return sum + Isa::multiply_bytes(w, x);
+    return in_a_register(U32(U16(sum) + Isa::multiply_bytes(w, x)));
+  }
+
+  // What `multiply_add` has left, as an int32.
+  GENAI_INLINE static U32 finish(U32 sum) {
+    if constexpr (kShortSums) return Isa::add_halves(sum);
+    return sum;
   }
 
   template <Dtype kElement>
-  static void arrange_x(const float* x, int64_t steps, int64_t runs, Word* words, StepOfX* out) {
+  static void arrange_x(const float* x, int64_t blocks, int64_t runs, Word* words, StepOfX* out) {
     using I32 = typename Isa::I32;
     constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+    const int64_t step_runs = min(runs, int64_t{kMostRuns<kElement>});
+    U32 halves;  // Where in a sum the products of each lane of x go.
+    for (int i = 0; i < Isa::kLanes; ++i) halves[i] = i % 4 / 2 * 16;
     uint8_t* bytes = reinterpret_cast<uint8_t*>(words);
-    for (int64_t step = 0; step < steps; ++step) {
+    for (int64_t block = 0; block < blocks; ++block) {
       I32 largest{};
       for (int64_t i = 0; i < runs * kRun; i += Isa::kLanes) {
         largest = max(largest, load<I32>(x + i) & INT32_MAX);
@@ -176,16 +214,23 @@ struct MixedByteEngine {
       const float amax = as_float(reduce(largest, [](I32 a, I32 b) { return max(a, b); }));
       const float factor =
           127 / (amax < kMultiplyingRule.amax_floor ? kMultiplyingRule.amax_floor : amax);
-      U32 sums{};
-      for (int64_t run = 0; run < runs; ++run, x += kRun) {
-        for (const F32 values : OrderedRun<Isa, kOrder>(x).vectors) {
-          const U32 codes = U32(values * factor + kRounder);
-          Isa::store_u8(bytes, codes);
-          sums += codes, bytes += Isa::kLanes;
+      for (int64_t done = 0; done < runs; done += step_runs) {
+        U32 sums{};
+        for (int64_t run = 0; run < step_runs; ++run, x += kRun) {
+          for (const F32 values : OrderedRun<Isa, kOrder>(x).vectors) {
+            const U32 codes = U32(values * factor + kRounder);
+            Isa::store_u8(bytes, codes);
+            sums += codes, bytes += Isa::kLanes;
+          }
         }
+        const uint32_t both =
+            reduce((sums & 0xFFFF) << halves, [](U32 a, U32 b) { return U32(U16(a) + U16(b)); });
+        const int32_t low = -int16_t(both), high = -int16_t(both >> 16);
+        constexpr int kBy = kOffset<kElement>;
+        *out++ = {kUnit<kElement> / factor,
+                  kShortSums ? uint16_t(kBy * low) | kBy * high << 16 : kBy * (low + high),
+                  uint16_t(low + high)};
       }
-      const int32_t sum = int16_t(reduce(sums, [](U32 a, U32 b) { return a + b; }));
-      out[step] = {kUnit<kElement> / factor, -kOffset<kElement> * sum, uint16_t(-sum)};
     }
   }
 };

@@ -104,7 +104,10 @@ class StripFetcher {
  public:
   // `calls` is how often `fetch_some` will be called.
   GENAI_INLINE StripFetcher(const Panels& w, int64_t code_bytes, int64_t calls)
-      : w_(w), end_(w.count ? code_bytes : 0), at_once_(ceil_div(end_, calls * kCacheLine)) {
+      : next_(w.codes),
+        end_(w.codes + code_bytes),
+        panel_bytes_(w.panel_bytes),
+        at_once_(ceil_div(code_bytes, calls)) {
     if (!w.count) return;
     const int64_t values = ceil_div(w.steps, w.block_steps) * kPanelRows;
     for (const PanelScales& each : {w.scale, w.zero}) {
@@ -117,88 +120,143 @@ class StripFetcher {
   }
 
   GENAI_INLINE void fetch_some() {
-    for (int64_t i = 0; i < at_once_ && done_ < end_; ++i, done_ += kCacheLine) {
+    if (next_ >= end_) return;
+    const uint8_t* const stop = min(next_ + at_once_, end_);
+    do {
       GENAI_UNROLL
-      for (int panel = 0; panel < kPanels; ++panel) {
-        prefetch_l2(w_.codes + panel * w_.panel_bytes + done_);
-      }
-    }
+      for (int panel = 0; panel < kPanels; ++panel) prefetch_l2(next_ + panel * panel_bytes_);
+    } while ((next_ += kCacheLine) < stop);
   }
 
  private:
-  const Panels& w_;
-  const int64_t end_, at_once_;
-  int64_t done_ = 0;
+  const uint8_t *next_, *const end_;
+  const int64_t panel_bytes_, at_once_;
 };
 
-template <class Engine, MixedBlocking kBlocking, int kRows, class Fetcher>
-GENAI_INLINE void strip_tile(const StripArgs& args, int64_t row, Fetcher& fetcher) {
+// The sums of kRows of x with a strip, in registers.
+template <class Engine, MixedBlocking kBlocking, int kRows>
+struct StripTile {
   using Isa = typename Engine::Isa;
   using F32 = typename Isa::F32;
   using Words = typename Engine::Words;
-  constexpr int kVectors = kBlocking.strip_panels * kPanelVectors<Isa>;
-  constexpr int64_t kColumns = kVectors * Isa::kLanes, kRunWords = kRun / Engine::kElementsPerWord;
-  const auto for_each = [](auto body) __attribute__((always_inline)) {
+  static constexpr int kVectors = kBlocking.strip_panels * kPanelVectors<Isa>;
+  static constexpr int64_t kColumns = kVectors * Isa::kLanes;
+
+  GENAI_INLINE StripTile(const StripArgs& args, int64_t row)
+      : x(args.x + row * kBlocking.strip_words),
+        w(args.w.words),
+        totals(args.sums + row * args.sums_stride),
+        sums_stride(args.sums_stride) {}
+
+  GENAI_INLINE static void for_each(auto body) {
     GENAI_UNROLL
     for (int i = 0; i < kRows * kVectors; ++i) body(i / kVectors, i % kVectors);
-  };
-  const Word *x = args.x + row * kBlocking.strip_words, *w = args.w.words;
-  const int64_t sums_stride = args.sums_stride, x_stride = args.x_steps_stride;
-  const int64_t step_words = args.w.step_runs * kRunWords;
-  if (step_words < kRunWords) __builtin_unreachable();
-  float* const totals = args.sums + row * sums_stride;
-  const auto total = [&](int i, int v) { return totals + i * sums_stride + v * Isa::kLanes; };
-  Words sums[kRows][kVectors] = {};
-  if (!Engine::kInteger && args.accumulate) {
-    for_each([&](int i, int v)
-                 __attribute__((always_inline)) { sums[i][v] = load<Words>(total(i, v)); });
-  } else if (!args.accumulate && Engine::kInteger) {
-    for_each([&](int i, int v) __attribute__((always_inline)) { store(total(i, v), F32{}); });
   }
-  for (int64_t step = 0, steps = args.w.steps; step < steps; ++step) {
-    const StepOfX* const of_x = args.x_steps + row * x_stride + step;
-    fetcher.fetch_some();
-    if constexpr (Engine::kInteger) {
-      for_each([&](int i, int v) __attribute__((always_inline)) {
-        sums[i][v] = splat<Words>(uint32_t(of_x[i * x_stride].start));
-      });
-    }
-#pragma GCC unroll 1
-    for (const Word* const end = x + step_words; x < end; ++x, w += kColumns) {
+
+  GENAI_INLINE float* total(int i, int v) const {
+    return totals + i * sums_stride + v * Isa::kLanes;
+  }
+
+  template <int kWords>
+  GENAI_INLINE void multiply() {
+    GENAI_UNROLL
+    for (int j = 0; j < kWords; ++j, ++x, w += kColumns) {
       Words columns[kVectors];
       GENAI_UNROLL
-      for (int v = 0; v < kVectors; ++v) columns[v] = load<Words>(w + v * Isa::kLanes);
+      for (int v = 0; v < kVectors; ++v)
+        columns[v] = in_a_register(load<Words>(w + v * Isa::kLanes));
       for_each([&](int i, int v) __attribute__((always_inline)) {
         const Words of_row = broadcast<Engine>(x + i * kBlocking.strip_words);
         sums[i][v] = Engine::multiply_add(of_row, columns[v], sums[i][v]);
       });
     }
-    if constexpr (Engine::kInteger) {
-      if (const Word* const zero_points = args.w.zero_points) {
-        for_each([&](int i, int v) __attribute__((always_inline)) {
-          sums[i][v] +=
-              Isa::multiply_shorts(load<Words>(zero_points + step * kColumns + v * Isa::kLanes),
-                                   splat<Words>(uint32_t(of_x[i * x_stride].minus_sum)));
-        });
-      }
-      F32 scales[kVectors];
+  }
+
+  const Word *x, *w;
+  float* const totals;
+  const int64_t sums_stride;
+  Words sums[kRows][kVectors] = {};
+};
+
+inline constexpr int64_t kWordsBetweenFetches = 32;
+
+template <class Engine, MixedBlocking kBlocking, int kRows>
+GENAI_INLINE void float_tile(const StripArgs& args, int64_t row, auto& fetcher) {
+  StripTile<Engine, kBlocking, kRows> tile(args, row);
+  if (args.accumulate) {
+    tile.for_each([&](int i, int v) __attribute__((always_inline)) {
+      tile.sums[i][v] = load<typename Engine::Words>(tile.total(i, v));
+    });
+  }
+  const Word* const end =
+      tile.x + args.w.steps * args.w.step_runs * kRun / Engine::kElementsPerWord;
+  do {
+    fetcher.fetch_some();
+    const Word* const next = min(tile.x + kWordsBetweenFetches, end);
+#pragma GCC unroll 1
+    do tile.template multiply<4>();
+    while (tile.x < next);
+  } while (tile.x < end);
+  tile.for_each([&](int i, int v)
+                    __attribute__((always_inline)) { store(tile.total(i, v), tile.sums[i][v]); });
+}
+
+// kRuns is those of a step without zero points, or 0 for any step.
+template <class Engine, MixedBlocking kBlocking, int kRows, int kRuns>
+GENAI_INLINE void integer_tile(const StripArgs& args, int64_t row, auto& fetcher) {
+  using Tile = StripTile<Engine, kBlocking, kRows>;
+  using Isa = typename Engine::Isa;
+  using F32 = typename Isa::F32;
+  using Words = typename Engine::Words;
+  constexpr int kRunWords = kRun / Engine::kElementsPerWord;
+  Tile tile(args, row);
+  if (!args.accumulate) {
+    tile.for_each([&](int i, int v)
+                      __attribute__((always_inline)) { store(tile.total(i, v), F32{}); });
+  }
+  const int64_t x_stride = args.x_steps_stride, runs = args.w.step_runs;
+  const StepOfX* of_x = args.x_steps + row * x_stride;
+  const Word* const zero_points = kRuns ? nullptr : args.w.zero_points;
+  const float* const w_scales = args.w.scales;
+  for (int64_t at = 0, end = args.w.steps * Tile::kColumns; at < end;
+       at += Tile::kColumns, ++of_x) {
+    fetcher.fetch_some();
+    tile.for_each([&](int i, int v) __attribute__((always_inline)) {
+      tile.sums[i][v] = splat<Words>(uint32_t(of_x[i * x_stride].start));
+    });
+    if constexpr (kRuns) tile.template multiply<kRuns * kRunWords>();
+#pragma GCC unroll 1
+    for (int64_t run = 0; !kRuns && run < runs; ++run) tile.template multiply<kRunWords>();
+    F32 scales[Tile::kVectors];
+    GENAI_UNROLL
+    for (int v = 0; v < Tile::kVectors; ++v) scales[v] = load<F32>(w_scales + at + v * Isa::kLanes);
+    GENAI_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const StepOfX step = of_x[i * x_stride];
       GENAI_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        scales[v] = load<F32>(args.w.scales + step * kColumns + v * Isa::kLanes);
-      }
-      GENAI_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const float x_scale = of_x[i * x_stride].scale;
-        GENAI_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const F32 sum = to_floats<Isa>(sums[i][v]) * x_scale;
-          store(total(i, v), Isa::fma(sum, scales[v], load<F32>(total(i, v))));
+      for (int v = 0; v < Tile::kVectors; ++v) {
+        Words sum = Engine::finish(tile.sums[i][v]);
+        if (zero_points) {
+          sum += Isa::multiply_shorts(load<Words>(zero_points + at + v * Isa::kLanes),
+                                      splat<Words>(uint32_t(step.minus_sum)));
         }
+        float* const total = tile.total(i, v);
+        store(total, Isa::fma(to_floats<Isa>(sum) * step.scale, scales[v], load<F32>(total)));
       }
     }
   }
-  if constexpr (!Engine::kInteger) {
-    for_each([&](int i, int v) __attribute__((always_inline)) { store(total(i, v), sums[i][v]); });
+}
+
+template <class Engine, MixedBlocking kBlocking, int kRows>
+GENAI_INLINE void strip_tile(const StripArgs& args, int64_t row, auto& fetcher) {
+  if constexpr (Engine::kInteger) {
+    const int64_t runs =
+        args.w.zero_points || kRows < kBlocking.tile_rows - 2 ? 0 : args.w.step_runs;
+    if (runs == 1) return integer_tile<Engine, kBlocking, kRows, 1>(args, row, fetcher);
+    if (runs == 2) return integer_tile<Engine, kBlocking, kRows, 2>(args, row, fetcher);
+    integer_tile<Engine, kBlocking, kRows, 0>(args, row, fetcher);
+  } else {
+    float_tile<Engine, kBlocking, kRows>(args, row, fetcher);
   }
 }
 
@@ -211,7 +269,9 @@ GENAI_INLINE auto fetcher_for(const StripArgs& args, int64_t calls) {
 template <class Engine, MixedBlocking kBlocking>
 void multiply_strip(const StripArgs& args) {
   constexpr int kRows = kBlocking.tile_rows;
-  auto fetcher = fetcher_for<kBlocking>(args, ceil_div(args.rows, kRows) * args.w.steps);
+  const int64_t fetches =
+      Engine::kInteger ? args.w.steps : kBlocking.strip_words / kWordsBetweenFetches;
+  auto fetcher = fetcher_for<kBlocking>(args, ceil_div(args.rows, kRows) * fetches);
   for (int64_t row = 0, left = args.rows; left; left = args.rows - row) {
     if (left >= kRows && !(kRows == 6 && left == 8)) {
       strip_tile<Engine, kBlocking, kRows>(args, row, fetcher), row += kRows;
@@ -228,7 +288,10 @@ void multiply_strip(const StripArgs& args) {
 template <class Engine, MixedBlocking kBlocking, Dtype kElement, int kRows = kBlocking.direct_rows>
 constexpr MixedElementKernels element_kernels() {
   if constexpr (kRows == 0) {
-    return {Engine::template arrange_x<kElement>, {}, stage<Engine, kBlocking, kElement>};
+    return {Engine::template arrange_x<kElement>,
+            {},
+            stage<Engine, kBlocking, kElement>,
+            Engine::template kMostRuns<kElement>};
   } else {
     MixedElementKernels kernels = element_kernels<Engine, kBlocking, kElement, kRows - 1>();
     kernels.direct[kRows - 1] = direct<Engine, kElement, kRows>;

@@ -23,6 +23,7 @@ struct Generic : VectorTypes<4> {
   GENAI_INLINE static void store_u16(uint8_t* to, U32 v) {
     store(to, __builtin_convertvector(v, U16x4));
   }
+  static constexpr float kE2m1Unit = 1;
   template <Dtype kElement>
   GENAI_INLINE static F32 nibble_values(U32 codes, int index) {
     if constexpr (kElement == Dtype::i4) return signed_nibbles<Generic>(codes, index);
@@ -38,13 +39,13 @@ struct Generic : VectorTypes<4> {
   GENAI_INLINE static U32 multiply_shorts(U32 a, U32 b) {
     return U32((I32(a << 16) >> 16) * (I32(b << 16) >> 16));
   }
-  // The sum of each lane's four products. Those of a pair must fit 16 bits.
-  GENAI_INLINE static U32 multiply_bytes(U32 small, U32 signed_bytes) {
+  // The sums of adjacent products, which must fit 16 bits.
+  GENAI_INLINE static U16 multiply_bytes(U32 small, U32 signed_bytes) {
     using I16 = Vector<int16_t, 8>;
-    const U32 pairs = U32((U16(small) & 0xFF) * U16(I16(U16(signed_bytes) << 8) >> 8) +
-                          (U16(small) >> 8) * U16(I16(signed_bytes) >> 8));
-    return U32((I32(pairs << 16) >> 16) + (I32(pairs) >> 16));
+    return (U16(small) & 0xFF) * U16(I16(U16(signed_bytes) << 8) >> 8) +
+           (U16(small) >> 8) * U16(I16(signed_bytes) >> 8);
   }
+  GENAI_INLINE static U32 add_halves(U32 v) { return U32((I32(v << 16) >> 16) + (I32(v) >> 16)); }
   GENAI_INLINE static U32 look_up_bytes(const uint8_t (&table)[16], U32 nibbles) {
 #ifdef __aarch64__
     return U32(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(nibbles)));

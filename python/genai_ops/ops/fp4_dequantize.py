@@ -65,4 +65,6 @@ def dequantize_nvfp4(
         if global_scale.numel() != 1:
             refuse_shape(caller, "global_scale", global_scale, "must hold one value")
         global_scale = global_scale.reshape(())
-    return block_values(viewed(input_quantized, torch.uint8), _E2M1, plain, None, global_scale).bfloat16()
+    return block_values(
+        viewed(input_quantized, torch.uint8), _E2M1, plain, None, global_scale
+    ).bfloat16()
