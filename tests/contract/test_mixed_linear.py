@@ -120,3 +120,14 @@ def test_int8_activations_are_rounded_by_block(backend, group, m):
     values = rounded_to_int8(x, group)
     assert not torch.equal(values, x.double())
     assert_same(layer(x), scaled_product(values, layer.dequantize(), bias=layer.bias))
+
+
+@pytest.mark.parametrize("m", [2, 65])
+@pytest.mark.parametrize(("recipe", "group"), [("int4", 64), ("int4", 128), ("mxfp4", 32)])
+def test_the_largest_sums_of_int8_do_not_overflow(backend, recipe, group, m):
+    """Some kernels sum in 16 bits."""
+    layer = random_layer(recipe, "int8", 3, 256, group)
+    state = layer.state_dict()
+    state["weight"][:] = torch.tensor([[0x77], [0x88], [0xFF]])
+    layer.load_state_dict(state)
+    check(layer, torch.full((m, 256), 127.0) * (-1) ** torch.arange(m)[:, None])

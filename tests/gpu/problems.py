@@ -1,5 +1,6 @@
 """A problem for each row of the tile tables."""
 
+import inspect
 import math
 from functools import partial
 from itertools import cycle
@@ -9,6 +10,7 @@ import torch
 
 import genai_ops
 from genai_ops._backends import use_kernel
+from genai_ops.explaining import mixed_calls
 from simulated import BUILD
 from support import BF16, ceil_div, check_op, integers, powers_of_two, rowwise_operands, scales
 from tools import tables
@@ -151,6 +153,11 @@ def call(family, m, n, k, g=8, **options):
         genai_ops.bf16bf16bf16(empty(m, k, dtype=BF16), empty(n, k, dtype=BF16))
     elif family == "int8":
         genai_ops.i8i8bf16(empty(m, k, dtype=torch.int8), empty(n, k, dtype=torch.int8), 1.0)
+    elif family in MIXED_FAMILIES:
+        op = "bf16i4bf16_rowwise" if family == "int4" else "f4f4bf16"
+        usual = mixed_calls.usual_arguments(op, m, n, k, g, x.dtype)
+        names = inspect.signature(getattr(genai_ops, op)).parameters.keys() & usual.keys()
+        getattr(genai_ops, op)(**{name: torch.empty_like(usual[name], device="cpu") for name in names})
     elif family == "rowwise_grouped":
         group_scales = empty(g * m, dtype=f32), empty(g, n, dtype=f32)
         genai_ops.f8f8bf16_rowwise_grouped_stacked(

@@ -85,7 +85,7 @@ def edit(path, old, new):
         (TILES, "intrawave-v1", "intrawave-v9", "pipeline is 'intrawave-v9'"),
         (TILES, "[[f32]]", "[[f32]]\nany_k = false", "needs a row that takes any problem"),
         (TILES, '"intrawave-v1"', '"interwave-v1"', "a preshuffled pipeline is intrawave"),
-        (TILES, "[[int8]]", "[[int4]]", "the family is 'int4'"),
+        (TILES, "[[int8]]", "[[int3]]", "the family is 'int3'"),
         (TILES, "[[f32]]", "[f32]", r"must start with \[\[f32\]\]"),
         (TILES, "mfma = 32", "mfma = ", r"gfx942\.toml: Invalid value \(at line \d+"),
         (TILES, "# CK", "#" * 2**20, "the file is over"),

@@ -45,6 +45,9 @@ def check(name, recipe=None, tolerance=1e-4, **spread):
 two = {"distributed_config": DistributedConfig(tp_size=2)}
 for recipe in ("rowwise", "tensorwise", "int8", "weight-only"):
     check("Llama", recipe, 1e-2, **two)
+for recipe in ("int4", "nvfp4", "mxfp8"):
+    check("Llama", recipe, 1e-2, **two)
+check("Llama-int4", tolerance=1e-2, **two)
 check("Llama-groupwise", tolerance=1e-2, **two)
 check("Phi3", "rowwise", 1e-2, **two)
 for name, recipe in (("Qwen3Moe", "rowwise"), ("Qwen3Moe-rowwise", None)):

@@ -63,8 +63,9 @@ def layers():
                 assert distance(gradient(layer, x), gradient(whole, x)) < ROUNDING
             state = layer.state_dict()
             assert torch.equal(state["weight_scale"].full_tensor(), whole.weight_scale)
-            assert state["weight"].shape == (size, size)
-            layer.weight_scale.zero_()
+            assert state["weight"].shape == whole.weight.shape
+            for held in layer.buffers():
+                held.zero_()
             layer.load_state_dict(state)
             assert distance(layer(given), share(whole(x))) < ROUNDING
     with pytest.raises(ValueError, match=r"in_features is 384, .* only between its blocks of 128"):

@@ -23,7 +23,7 @@ def test_a_models_own_plan(tmp_path):
         for name, bias in floats.named_parameters():
             bias.data += 0.1 * name.endswith("bias")
         floats.save_pretrained(tmp_path / family)
-        for recipe in ("rowwise", "groupwise") if family == "Llama" else ("rowwise",):
+        for recipe in ("rowwise", "groupwise", "int4") if family == "Llama" else ("rowwise",):
             save_model(
                 quantize_model(copy.deepcopy(floats), recipe), tmp_path / f"{family}-{recipe}"
             )

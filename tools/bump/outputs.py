@@ -43,6 +43,12 @@ def result_of(family: str, m: int, n: int, k: int) -> Tensor:
             return genai_ops.bf16bf16bf16(x.bfloat16(), w.bfloat16())
         case "int8":
             return genai_ops.i8i8bf16((20 * x).to(torch.int8), (20 * w).to(torch.int8), 0.37)
+        case "int4":
+            codes, *scales = genai_ops.int4_row_quantize_zp(w)
+            return genai_ops.bf16i4bf16_rowwise(x.bfloat16(), genai_ops.pack_int4(codes), *scales)
+        case "fp4" | "mxfp4":
+            (xq, x_scale), (wq, w_scale) = map(genai_ops.triton_quantize_mx4, (x, w))
+            return genai_ops.f4f4bf16(xq, wq, x_scale, w_scale)
     raise ValueError(f"{__file__} has no problem for the family {family}")
 
 
