@@ -5,10 +5,10 @@ An op whose arguments have the usual names and shapes needs no entry here.
 
 import inspect
 
-import low_bit
 import torch
 
 import genai_ops
+import low_bit
 from genai_ops.nn import Fp8Linear, QuantizedLinear
 from genai_ops.ops.registry import SCHEMAS
 from support import BF16, integers, powers_of_two

@@ -84,12 +84,17 @@ namespace compat {
 
 using Fp4 = ck::f4x2_pk_t;
 
+// The last value keeps LDS in the order of the loads. The op's own views of it undo their swizzle.
+#define GENAI_CK_MX_COPY(Copy)                                                                 \
+  ck::Sequence<Copy::kAlong, Copy::kDown, 1>, ck::Sequence<1, 0, 2>, ck::Sequence<1, 0, 2>, 2, \
+      Copy::kVector, Copy::kLdsVector, true
+
 // It counts K in bytes, and takes matrix instructions two by two.
 using Op = device::DeviceGemmMX_Xdl_CShuffleV3<
     Row, Column, Row, Fp4, int32_t, Fp4, int32_t, float, float, float, Unchanged, Unchanged,
     Unchanged, kPadding, kMxBlock, kTile.threads(), kTile.m, kTile.n, L::kTile.k, 16, 16,
-    kTile.mfma, kTile.mfma, 2 * L::kRepeatM, 2 * L::kRepeatN, GENAI_CK_COPY(L::XCopy),
-    GENAI_CK_COPY(L::WCopy), 2, 2 * L::kRepeatN, ck::Sequence<1, L::kRunsDown, 1, L::kRunsAlong>,
+    kTile.mfma, kTile.mfma, 2 * L::kRepeatM, 2 * L::kRepeatN, GENAI_CK_MX_COPY(L::XCopy),
+    GENAI_CK_MX_COPY(L::WCopy), 2, 2 * L::kRepeatN, ck::Sequence<1, L::kRunsDown, 1, L::kRunsAlong>,
     L::kSumsAtOnce, ck::BlockGemmPipelineScheduler::Intrawave, ck::BlockGemmPipelineVersion::v3>;
 
 }  // namespace compat

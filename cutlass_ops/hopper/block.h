@@ -49,12 +49,13 @@ class Block {
     gpu::wait_for_earlier_kernels();
     gpu::let_the_next_kernel_start();
 
-    // The sums need more than a third of the registers.
+    // The sums need more than a third of the registers. Loading scales takes more than TMA does.
+    constexpr int kForLoading = is_4_bit(kFamily) ? 72 : 56;
     if (warp >= 4) {
-      cutlass::arch::warpgroup_reg_alloc<224>();
+      cutlass::arch::warpgroup_reg_alloc<(3 * 168 - kForLoading) / 2>();
       consume(work, shared, turns, warp - 4);
     } else {
-      cutlass::arch::warpgroup_reg_dealloc<56>();
+      cutlass::arch::warpgroup_reg_dealloc<kForLoading>();
       if (warp == 0) produce(work, shared);
       if constexpr (is_4_bit(kFamily)) {
         if (warp > 0) produce_scales(work, shared, warp - 1);

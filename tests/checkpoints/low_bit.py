@@ -43,13 +43,22 @@ def _scales_and_zeros(weight, group, is_symmetric, lowest=0):
 
 
 def gptq(version="gptq", group=32, sym=False, desc_act=False, is_beside=False):
-    def pack(weight):
+    def pack_32_rows(weight, order):
+        """With a g_idx, the oracle's reader drops the outputs past K."""
         n, k = weight.shape
         layer = oracles.gptq_layer(version)(4, group, k, n, False, g_idx=True)
+        layer.device = "cpu"
         lowest = 1 if version == "gptq" else 0  # This writer of v1 cannot store a zero point of 0.
         layer.pack(_linear(weight), *_scales_and_zeros(weight, group, sym, lowest))
-        layer.g_idx = layer.g_idx[torch.randperm(k)] if desc_act else layer.g_idx
+        layer.g_idx = layer.g_idx[order]
         return layer.state_dict(), layer.float()(torch.eye(k)).T
+
+    def pack(weight):
+        order = (torch.randperm if desc_act else torch.arange)(weight.shape[1])
+        states, read = zip(*(pack_32_rows(rows, order) for rows in weight.split(32)), strict=True)
+        parts = ("qweight", "qzeros", "scales")
+        joined = {part: torch.cat([state[part] for state in states], 1) for part in parts}
+        return states[0] | joined, torch.cat(read)
 
     config = {"bits": 4, "group_size": group, "sym": sym, "desc_act": desc_act}
     config |= {"checkpoint_format": version} if version != "gptq" else {}
@@ -82,12 +91,12 @@ def _quark(weight):
     return {"weight": codes, "weight_scale": (exponents + 127).byte()}, read
 
 
-def compressed(recipe, preset, inputs=None, is_reordered=False, **weights):
+def compressed(recipe, preset, inputs=None, is_reordered=False, stored_as=None, **weights):
     scheme = preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = args = scheme.weights.model_copy(update=weights)
     if inputs:
         scheme.input_activations = scheme.input_activations.model_copy(update=inputs)
-    scheme.format = infer_module_format(nn.Linear, scheme).value
+    scheme.format = stored_as or infer_module_format(nn.Linear, scheme).value
     compressor = BaseCompressor.get_value_from_registry(scheme.format)
 
     def pack(weight):
@@ -142,7 +151,9 @@ LOW_BIT = {
     "compressed asymmetric": compressed("int4", "W4A16_ASYM", group_size=16),
     "compressed channel": compressed("int4", "W4A16_ASYM", **_CHANNEL),
     "compressed g_idx": compressed("int4", "W4A16_ASYM", is_reordered=True, group_size=32),
-    "compressed w4a8": compressed("int4", "W4A8", group_size=32, symmetric=False),
+    "compressed w4a8": compressed(
+        "int4", "W4A8", stored_as="int-quantized", group_size=32, symmetric=False
+    ),
     "compressed w8a8": compressed("int8", "W8A8"),
     "compressed w8a8 asymmetric inputs": compressed("int8", "W8A8", _STATIC),
     "compressed nvfp4": compressed("nvfp4", "NVFP4"),

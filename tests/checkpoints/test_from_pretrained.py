@@ -94,9 +94,10 @@ def test_what_is_not_ours_is_left_alone(installed, tmp_path):
         assert not is_quantized(
             AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=widening)
         )
-    four_bits = {"quant_method": "compressed-tensors", "config_groups": {"W4A16": ["Linear"]}}
-    edit_json(tmp_path / "float/config.json", lambda c: c.update(quantization_config=four_bits))
-    with pytest.warns(UserWarning, match="leaves this model to transformers: .*num_bits is 4"):
+    group = {"targets": ["Linear"], "weights": {"num_bits": 2}}
+    two_bits = {"quant_method": "compressed-tensors", "config_groups": {"0": group}}
+    edit_json(tmp_path / "float/config.json", lambda c: c.update(quantization_config=two_bits))
+    with pytest.warns(UserWarning, match="leaves this model to transformers: .*num_bits is 2"):
         model = AutoModelForCausalLM.from_pretrained(tmp_path / "float")
     assert type(model.hf_quantizer).__name__ == "CompressedTensorsHfQuantizer"
 

@@ -206,8 +206,8 @@ def group(config):
     [
         (
             "fbgemm",
-            lambda c: c.update(quant_method="awq"),
-            "quant_method is 'awq', but must be one of",
+            lambda c: c.update(quant_method="hqq"),
+            "quant_method is 'hqq', but must be one of",
         ),
         ("fbgemm", lambda c: c.update(activation_scale_ub="1e3"), "activation_scale_ub is '1e3'"),
         (
@@ -215,11 +215,11 @@ def group(config):
             lambda c: c.update(weight_block_size=[128, 32]),
             "their K must be a multiple of 64",
         ),
-        ("modelopt rows", lambda c: c.update(quant_algo="NVFP4"), "quant_algo is 'NVFP4'"),
+        ("modelopt rows", lambda c: c.update(quant_algo="MXFP6"), "quant_algo is 'MXFP6'"),
         (
             "quark",
-            lambda c: c["global_quant_config"]["weight"].update(dtype="fp4"),
-            "dtype is 'fp4'",
+            lambda c: c["global_quant_config"]["weight"].update(dtype="int3"),
+            "dtype is 'int3'",
         ),
         (
             "compressed dynamic",

@@ -21,12 +21,14 @@ IDS = torch.arange(3, 90, 7)[None]
 
 def assert_transformers_reads(model, folder):
     save_model(model, folder)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    is_int4 = model.model.layers[0].mlp.up_proj.recipe == "int4"
+    dtype = torch.float32 if is_int4 else torch.bfloat16  # It widens the others only to bf16.
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     with torch.no_grad():
         theirs(IDS)  # Its first call widens the weights.
     for name in names_of(model, QuantizedLinear):
         layer = model.get_submodule(name)
-        rounding = 2**-8 * (layer.recipe == "nvfp4")  # It widens that to bf16.
+        rounding = 2**-8 * (layer.recipe == "nvfp4")
         read = theirs.get_submodule(name).weight.float()
         torch.testing.assert_close(read, layer.dequantize(), rtol=rounding, atol=0)
 
@@ -73,14 +75,16 @@ def test_a_conv1d_keeps_its_codes(tmp_path):
 def test_experts_and_layers_that_do_not_fill_a_block_are_saved_as_floats(tmp_path):
     (floats := tiny("Qwen3Moe", head_dim=12)).save_pretrained(tmp_path / "float")
     with pytest.warns(UserWarning, match="stay as they are"):
-        save_model(model := quantize_model(floats, "int4"), tmp_path / "saved")
+        model = quantize_model(floats, "int4")
+    with pytest.warns(UserWarning, match="takes the float experts of .* for packed ones"):
+        save_model(model, tmp_path / "saved")
     assert main(["quantize", f"{tmp_path}/float", f"{tmp_path}/out", "--recipe=int4"]) == 0
     for folder in (tmp_path / "saved", tmp_path / "out"):
         config = json.loads((folder / "config.json").read_text())["quantization_config"]
         assert "model.layers.0.self_attn.o_proj" in config["ignore"]
         assert torch.equal(logits(load_model(folder)), logits(model))
-        theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        assert distance(logits(theirs), logits(model)) < 2**-7
+    with pytest.raises(RuntimeError, match="conversion"):
+        transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
 @pytest.mark.parametrize("recipe", MIXED)

@@ -41,8 +41,9 @@ def test_a_round_trip(tmp_path, family, recipe):
         return  # Transformers has no way to read block scales for fused experts.
     # It reads their other scales only if it widens as it loads.
     widening = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)}
+    options = {"dtype": torch.bfloat16} if "fp" in recipe else {}  # It widens those only to bf16.
     theirs = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path / "ours", **{} if family == "Llama" else widening
+        tmp_path / "ours", **options if family == "Llama" else widening
     )
     assert distance(logits(theirs), logits(model)) < (0.03 if family == "Llama" else 0.1)
 

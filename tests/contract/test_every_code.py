@@ -7,11 +7,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from low_bit import KINDS, dense_call, grouped_by_rows, int4_operands
 
 import genai_ops
 from genai_ops import reference
 from genai_ops.nn import QuantizedLinear
+from low_bit import KINDS, dense_call, grouped_by_rows, int4_operands
 from support import BF16, E4M3, FP8, all_codes, assert_same
 
 pytestmark = [pytest.mark.kernels("gemm"), pytest.mark.parametrize("m", [4, 65])]

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from low_bit import INT4_OPS, int4_operands
 
 import genai_ops
 from genai_ops import reference
+from low_bit import INT4_OPS, int4_operands
 from support import BF16, FLOATS, FP8, LAYOUTS, assert_same, check_op, integers, name_of
 
 pytestmark = pytest.mark.kernels("gemm")

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from low_bit import random_bytes
 
 import genai_ops
+from low_bit import random_bytes
 from support import BF16, E4M3, FLOATS, LAYOUTS, all_codes, assert_same, check_op, name_of
 
 pytestmark = pytest.mark.best_cpu_only

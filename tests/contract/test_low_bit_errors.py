@@ -4,9 +4,9 @@ import re
 
 import pytest
 import torch
-from low_bit import grouped_by_depth, quantizer_samples, random_bytes
 
 import genai_ops
+from low_bit import grouped_by_depth, quantizer_samples, random_bytes
 from samples import sample
 from support import BF16, E4M3, integers
 

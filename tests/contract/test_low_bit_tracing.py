@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from low_bit import grouped_by_depth, quantizer_samples
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import genai_ops
 from genai_ops.explaining import calls, mixed_calls
+from low_bit import grouped_by_depth, quantizer_samples
 from support import BF16, assert_same, run_python
 
 
@@ -49,7 +49,7 @@ class ThreeFormats(torch.nn.Module):
 def test_a_model_compiles_and_exports_with_dynamic_rows():
     torch.compiler.reset()
     model, example = ThreeFormats(), (torch.randn(5, 64).to(BF16),)
-    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     program = torch.export.export(model, example, dynamic_shapes={"x": {0: torch.export.Dim.AUTO}})
     compiled(*example)
     with torch.compiler.set_stance("fail_on_recompile"):

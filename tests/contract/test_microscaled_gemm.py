@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from low_bit import GROUPED_MM, KINDS, as_stacked, dense_call, grouped_by_depth, grouped_by_rows
 
 import genai_ops
 from genai_ops import reference
+from low_bit import GROUPED_MM, KINDS, as_stacked, dense_call, grouped_by_depth, grouped_by_rows
 from support import BF16, LAYOUTS, assert_same, check_op, laid_out, name_of
 
 pytestmark = [pytest.mark.kernels("gemm"), pytest.mark.in_turn]

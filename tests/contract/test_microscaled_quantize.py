@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from low_bit import hard_blocks, random_bytes
 
 import genai_ops
 from genai_ops import RoundingMode, reference
+from low_bit import hard_blocks, random_bytes
 from support import E4M3, FLOATS, LAYOUTS, assert_same, check_op, name_of
 
 pytestmark = pytest.mark.kernels("quantize")

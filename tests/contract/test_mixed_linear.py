@@ -4,12 +4,12 @@ import math
 
 import pytest
 import torch
-from low_bit import microscaled, random_bytes
 
 from genai_ops import reference
 from genai_ops.nn import QuantizedLinear
 from genai_ops.reference.gemm import scaled_product
 from genai_ops.reference.linear import rounded, rounded_to_int8
+from low_bit import microscaled, random_bytes
 from support import BF16, FLOATS, LAYOUTS, assert_same, integers, laid_out, name_of, powers_of_two
 
 pytestmark = [pytest.mark.kernels("gemm", "quantize"), pytest.mark.in_turn]

@@ -11,12 +11,16 @@ import torch
 import genai_ops
 from genai_ops._backends import use_kernel
 from genai_ops.explaining import mixed_calls
+from genai_ops.explaining.calls import LAYERS
+from genai_ops.weights.recipes import FORMATS
 from simulated import BUILD
 from support import BF16, ceil_div, check_op, integers, powers_of_two, rowwise_operands, scales
 from tools import tables
 from tools.architectures import architectures
 
 MIXED_FAMILIES = ("int4", "fp4", "mxfp4")
+LAYERS_OF_8_BITS = {op: recipe for op, recipe in LAYERS.items() if not FORMATS[recipe].is_mixed}
+"""test_mixed.py has the others."""
 TILES = tables.tiles_of(BUILD)
 ck_tiles = partial(tables.ck_tiles, tiles=TILES)
 cutlass_tiles = partial(tables.cutlass_tiles, tiles=TILES)
@@ -80,8 +84,8 @@ def larger_than_the_device(row, units):
 
 
 def mixed_call(family, m, n, k):
-    """An op and its arguments. INT4 has groups of 32, so K is cut down to a multiple of that."""
-    k -= k % (16 if family == "fp4" else 32)
+    """An op and its arguments. A tile needs whole 16 bytes, so K is cut to a multiple of 32."""
+    k = max(k - k % 32, 32)
     w = torch.randint(256, (n, k // 2), dtype=torch.uint8)
     if family == "int4":
         scale, zero = powers_of_two(k // 32, n).clamp(0.5, 2), integers(k // 32, n, dtype=BF16)
@@ -157,7 +161,9 @@ def call(family, m, n, k, g=8, **options):
         op = "bf16i4bf16_rowwise" if family == "int4" else "f4f4bf16"
         usual = mixed_calls.usual_arguments(op, m, n, k, g, x.dtype)
         names = inspect.signature(getattr(genai_ops, op)).parameters.keys() & usual.keys()
-        getattr(genai_ops, op)(**{name: torch.empty_like(usual[name], device="cpu") for name in names})
+        getattr(genai_ops, op)(
+            **{name: torch.empty_like(usual[name], device="cpu") for name in names}
+        )
     elif family == "rowwise_grouped":
         group_scales = empty(g * m, dtype=f32), empty(g, n, dtype=f32)
         genai_ops.f8f8bf16_rowwise_grouped_stacked(

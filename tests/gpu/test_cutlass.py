@@ -17,10 +17,11 @@ from genai_ops import _libraries, explain
 from genai_ops._backends import LIBRARIES, use_kernel
 from genai_ops._libraries import NvidiaLibrary, SimulatedLibrary
 from genai_ops.cli import main
-from genai_ops.explaining import calls
-from genai_ops.nn import ALL_RECIPES, QuantizedLinear
+from genai_ops.nn import QuantizedLinear
 from gpu.problems import (
     HOPPER_ROWS,
+    LAYERS_OF_8_BITS,
+    MIXED_FAMILIES,
     TILES,
     call,
     check_family,
@@ -57,7 +58,7 @@ from tools import nvidia_kernels, tile_estimates
 from tools.tables import CUTLASS_FAMILIES
 
 ROWS = cutlass_tiles()
-HELPERS = {"table", "copies"}
+HELPERS = {"table", "copies", "widen"}
 SMALL_UNITS = 16
 every_instance = pytest.mark.parametrize(("architecture", "row"), HOPPER_ROWS, ids=row_id)
 
@@ -141,8 +142,9 @@ def test_llamas_shapes_reach_every_row_and_copy_nothing(hopper, family):
         for m in (2, 128) if family in ("rowwise", "bf16") else ():
             call(f"{family}_grouped", m, 3072, 4096, g=32)
     decoding = {"decode"} if family in ("weight_only", "bf16", "int8") else set()
+    decoding |= {"mixed_skinny"} if family in MIXED_FAMILIES else set()
     own = {row.name for row in ROWS if row.family == family}
-    assert units | units_run(hopper) - HELPERS == own | decoding
+    assert (units | units_run(hopper)) - HELPERS == own | decoding
 
 
 def test_our_picks_are_near_the_best_by_nvidias_estimate(hopper):
@@ -180,7 +182,7 @@ def test_large_groups_sum_fast(hopper):
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_80", "sm_89"])
-@pytest.mark.parametrize(("recipe", "op"), list(zip(ALL_RECIPES, calls.LAYERS, strict=True)))
+@pytest.mark.parametrize(("op", "recipe"), LAYERS_OF_8_BITS.items())
 def test_a_layer_is_a_quantizer_and_one_gemm(hopper, arch, recipe, op):
     most = {"tensorwise": 3, "weight-only": 1}.get(recipe, 2)
     for m, n, k in ((1, 1280, 8192), (16, 4096, 4096), (512, 50257, 768), (4096, 8192, 8192)):
@@ -233,7 +235,9 @@ every_portable_kernel = pytest.mark.parametrize(
 
 
 @every_portable_kernel
-@pytest.mark.parametrize("family", [*CUTLASS_FAMILIES, "f32"])
+@pytest.mark.parametrize(
+    "family", [*(f for f in CUTLASS_FAMILIES if f not in MIXED_FAMILIES), "f32"]
+)
 def test_each_portable_kernel(nvidia, device, tile, family):
     """Its stages wrap around, and then K is split with a shorter last slice."""
     backend, (m, n) = nvidia(device), map(int, tile.split("x"))

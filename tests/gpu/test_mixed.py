@@ -2,6 +2,12 @@
 
 import pytest
 import torch
+
+import genai_ops
+from genai_ops import explain, reference
+from genai_ops._backends import use_kernel
+from genai_ops.nn import QuantizedLinear
+from gpu.problems import empty
 from low_bit import (
     GROUPED_MM,
     INT4_OPS,
@@ -11,12 +17,6 @@ from low_bit import (
     grouped_by_rows,
     int4_operands,
 )
-
-import genai_ops
-from genai_ops import explain, reference
-from genai_ops._backends import use_kernel
-from genai_ops.nn import QuantizedLinear
-from gpu.problems import empty
 from simulated import only_recording, units_run
 from support import BF16, assert_same, check_op, integers
 

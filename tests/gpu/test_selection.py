@@ -7,9 +7,8 @@ import torch
 
 import genai_ops
 from genai_ops import explain
-from genai_ops.explaining.calls import LAYERS
 from genai_ops.runtime.backends import use_kernel
-from gpu.problems import architecture_of, ck_tiles, needs_every_tile
+from gpu.problems import LAYERS_OF_8_BITS, architecture_of, ck_tiles, needs_every_tile
 from simulated import BUILD, units_run
 from support import BF16, assert_same, check_op, integers, rowwise_operands, scales
 from tools import tile_choices
@@ -155,13 +154,13 @@ def test_groups_along_n_take_a_block_for_each_tile(simulator, arch, kernel):
     assert found.blocks == -(-37 // found.tile[0]) * (203 // found.tile[1] + 4)
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", LAYERS_OF_8_BITS)
 @pytest.mark.parametrize("m", [1, 16, 4096])
 @pytest.mark.parametrize("dtype", [BF16, torch.float32])
 def test_a_layer_takes_two_launches(arch, layer, m, dtype):
     operands = {"input": torch.empty(m, 4096, dtype=dtype), "bias": torch.empty(1024, dtype=dtype)}
     found = explain(layer, (m, 1024, 4096), arch, **operands)
-    most = {"weight-only": 1, "tensorwise": 3}.get(LAYERS[layer], 2) + (found.split_k > 1)
+    most = {"weight-only": 1, "tensorwise": 3}.get(LAYERS_OF_8_BITS[layer], 2) + (found.split_k > 1)
     assert (found.launches <= most, found.copies) == (True, 0)
 
 

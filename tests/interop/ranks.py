@@ -62,7 +62,9 @@ def layers():
             if given is x:
                 assert distance(gradient(layer, x), gradient(whole, x)) < ROUNDING
             state = layer.state_dict()
-            assert torch.equal(state["weight_scale"].full_tensor(), whole.weight_scale)
+            assert torch.equal(
+                state["weight_scale"].float().full_tensor(), whole.weight_scale.float()
+            )
             assert state["weight"].shape == whole.weight.shape
             for held in layer.buffers():
                 held.zero_()

@@ -8,11 +8,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from low_bit import quantizer_samples
 from torch.utils._pytree import tree_map_only
 
 import genai_ops
 from genai_ops import _arrays, tbe
+from low_bit import quantizer_samples
 from samples import PUBLIC_OPS, sample
 from support import BF16, assert_same, rowwise_operands
 

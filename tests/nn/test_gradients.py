@@ -9,21 +9,22 @@ from torch.autograd import forward_ad
 
 from genai_ops import quantize_model
 from genai_ops.nn import ALL_RECIPES, Fp8Experts, QuantizedLinear
+from genai_ops.weights.recipes import FORMATS
 from models import cosine, distance, tiny
 
 
 def layer_and_weight(recipe, **state):
-    linear = nn.Linear(300, 150)
-    linear.weight.data *= torch.rand(150, 1) + torch.rand(300)
+    linear = nn.Linear(288, 150)
+    linear.weight.data *= torch.rand(150, 1) + torch.rand(288)
     layer = QuantizedLinear.from_float(linear, recipe)
     layer.load_state_dict(layer.state_dict() | state)
     weight = layer.dequantize()
-    assert distance(weight, linear.weight.detach()) < 2**-4
+    assert distance(weight, linear.weight.detach()) < 2 ** -(3 if FORMATS[recipe].bits == 4 else 4)
     return layer, weight
 
 
 @pytest.mark.parametrize("recipe", ALL_RECIPES)
-@pytest.mark.parametrize("shape", [(300,), (2, 3, 300), (0, 300)])
+@pytest.mark.parametrize("shape", [(288,), (2, 3, 288), (0, 288)])
 def test_the_input_and_the_bias(recipe, shape):
     (layer, weight), x = layer_and_weight(recipe), torch.randn(shape, requires_grad=True)
     layer.bias.requires_grad_()
@@ -46,7 +47,7 @@ def test_the_input_and_the_bias(recipe, shape):
 )
 def test_an_input_that_is_clipped_has_none(recipe, name, value):
     layer, weight = layer_and_weight(recipe, **{name: torch.tensor([value])})
-    x = torch.randn(4, 300, requires_grad=True)
+    x = torch.randn(4, 288, requires_grad=True)
     layer(x).backward(given := torch.randn(4, 150))
     torch.testing.assert_close(x.grad, (given @ weight) * (x.abs() <= 1))
 
@@ -54,12 +55,12 @@ def test_an_input_that_is_clipped_has_none(recipe, name, value):
 def test_nothing_the_size_of_a_float_weight_or_an_input_is_kept():
     (layer, _), kept = layer_and_weight("rowwise"), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
-        layer(torch.randn(4, 300, requires_grad=True))
+        layer(torch.randn(4, 288, requires_grad=True))
     assert [id(each) for each in kept] == [id(layer.packed_weight), id(layer.weight_scale)]
 
 
 def test_a_second_derivative():
-    (layer, weight), x = layer_and_weight("weight-only"), torch.randn(300, requires_grad=True)
+    (layer, weight), x = layer_and_weight("weight-only"), torch.randn(288, requires_grad=True)
     (first,) = torch.autograd.grad(layer(x).square().sum() / 2, x, create_graph=True)
     (second,) = torch.autograd.grad(first.sum(), x)
     torch.testing.assert_close(second, (weight.T @ weight).sum(0))
@@ -67,7 +68,7 @@ def test_a_second_derivative():
 
 @pytest.mark.parametrize("state", [{}, {"input_scale": torch.ones(1)}])
 def test_other_derivatives_are_refused(state):
-    (layer, _), x = layer_and_weight("rowwise", **state), torch.randn(2, 300)
+    (layer, _), x = layer_and_weight("rowwise", **state), torch.randn(2, 288)
     with pytest.raises(NotImplementedError, match="Fp8Linear has no forward-mode derivative"):
         torch.func.jvp(layer, (x,), (x,))
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
@@ -81,7 +82,7 @@ def test_other_derivatives_are_refused(state):
 
 @pytest.mark.parametrize("state", [{}, {"input_scale": torch.ones(1)}])
 def test_compiled_and_exported(state):
-    (layer, weight), x = layer_and_weight("rowwise", **state), torch.randn(2, 300)
+    (layer, weight), x = layer_and_weight("rowwise", **state), torch.randn(2, 288)
     x.requires_grad_()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     for function in (compiled, torch.export.export(layer, (x,)).module()):

@@ -19,17 +19,18 @@ from support import E4M3, assert_same, assert_within_rounding
 
 @pytest.fixture(params=ALL_RECIPES)
 def layer(request):
-    return linear_type(request.param).from_float(nn.Linear(70, 9), request.param)
+    linear = nn.Linear(160 if FORMATS[request.param].is_mixed else 70, 9)
+    return linear_type(request.param).from_float(linear, request.param)
 
 
 @pytest.fixture
-def x():
-    return torch.randn(3, 70)
+def x(layer):
+    return torch.randn(3, layer.in_features)
 
 
 @pytest.mark.parametrize("name", ["input_scale", "input_scale_ub"])
-def test_a_weight_only_layer_with_an_input_scale_runs_as_a_rowwise_one(name, x):
-    linear = nn.Linear(70, 9)
+def test_a_weight_only_layer_with_an_input_scale_runs_as_a_rowwise_one(name):
+    linear, x = nn.Linear(70, 9), torch.randn(3, 70)
     weight_only, rowwise = (
         Fp8Linear.from_float(linear, each) for each in ("weight-only", "rowwise")
     )
@@ -48,7 +49,8 @@ def test_state_dict_is_plain():
     assert_same(state["bias"], linear.bias.detach())
 
 
-@pytest.mark.parametrize("recipe", ALL_RECIPES)
+# contract/test_mixed_linear.py has the others.
+@pytest.mark.parametrize("recipe", [each for each in ALL_RECIPES if not FORMATS[each].is_mixed])
 @pytest.mark.parametrize("extra", [{}, {"input_scale_ub": torch.tensor(1e30)}], ids=str)
 def test_every_recipe_matches_the_reference_of_its_row(backend, recipe, extra):
     linear, x = nn.Linear(300, 150).requires_grad_(False), torch.randn(2, 3, 300)
@@ -75,8 +77,10 @@ def test_a_fixed_input_scale_saturates(recipe):
 def test_a_layer_is_built_and_read_without_data(layer):
     expected = (*layer.named_buffers(), ("weight", layer.weight))
     with FakeTensorMode():
-        fake = QuantizedLinear.from_float(nn.Linear(70, 9, device="meta"), layer.recipe)
-        built = QuantizedLinear(70, 9, recipe=layer.recipe)
+        fake = QuantizedLinear.from_float(
+            nn.Linear(layer.in_features, 9, device="meta"), layer.recipe
+        )
+        built = QuantizedLinear(layer.in_features, 9, recipe=layer.recipe)
         for each in (fake, built):
             for name, real in expected:
                 assert (getattr(each, name).shape, getattr(each, name).dtype) == (
@@ -111,7 +115,7 @@ def through_torch_save(value, **options):
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_state_dict_round_trip(layer, x, device):
-    fresh = nn.Sequential(QuantizedLinear(70, 9, device=device, recipe=layer.recipe))
+    fresh = nn.Sequential(QuantizedLinear(layer.in_features, 9, device=device, recipe=layer.recipe))
     state = through_torch_save(nn.Sequential(layer).state_dict(), weights_only=True)
     fresh.load_state_dict(state, assign=device == "meta")
     assert_same(fresh(x), layer(x))
@@ -178,7 +182,7 @@ def test_moving_between_devices(layer, x):
 )
 def test_a_bad_state_dict_changes_nothing(layer, x, changes, message):
     expected = layer(x)
-    good = QuantizedLinear(70, 9, recipe=layer.recipe).state_dict()
+    good = QuantizedLinear(layer.in_features, 9, recipe=layer.recipe).state_dict()
     changed = {k: good[k][:, v] if type(v) is slice else v for k, v in changes.items()}
     state = {k: v for k, v in (good | changed).items() if v is not None}
     with pytest.raises(RuntimeError, match=message):
@@ -188,13 +192,15 @@ def test_a_bad_state_dict_changes_nothing(layer, x, changes, message):
 
 def test_missing_and_unexpected_keys(layer):
     result = layer.load_state_dict({"input_scale": torch.ones(1)}, strict=False)
-    assert set(result.missing_keys) == {"weight", "weight_scale", "bias"}
+    assert set(result.missing_keys) - {"weight_global_scale"} == {"weight", "weight_scale", "bias"}
     assert result.unexpected_keys == ["input_scale"]
 
 
 def test_bad_input(layer, x):
-    name = type(layer).__name__
-    with pytest.raises(ValueError, match=rf"{name}: input \[3, 69\] and weight \[9, 70\] differ"):
+    name, k = type(layer).__name__, layer.in_features
+    with pytest.raises(
+        ValueError, match=rf"{name}: input \[3, {k - 1}\] and weight \[9, {k}\] differ"
+    ):
         layer(x[:, 1:])
     with pytest.raises(TypeError, match=rf"{name}: input has dtype torch\.int64"):
         layer(x.long())

@@ -22,9 +22,9 @@ from models import (
 )
 
 
-def assert_near(actual, expected):
-    # e4m3 keeps four significant bits of each operand.
-    assert 0 < (actual - expected).norm() / expected.norm() < 2 * 2**-4
+def assert_near(actual, expected, bits=4):
+    # e4m3 keeps four significant bits of each operand, and a 4-bit weight has about three.
+    assert 0 < (actual - expected).norm() / expected.norm() < 2 * 2**-bits
 
 
 @pytest.mark.parametrize("recipe", ALL_RECIPES)
@@ -36,7 +36,7 @@ def test_a_language_model(recipe):
     assert names_of(model, nn.Linear) == ["lm_head"]
     kind = Fp8Linear if recipe in RECIPES else QuantizedLinear
     assert {model.get_submodule(name).recipe for name in names_of(model, kind)} == {recipe}
-    assert_near(model(ids).logits, expected)
+    assert_near(model(ids).logits, expected, 3 if recipe.endswith("4") else 4)
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,8 @@ def breaks(before, now, ops=renames.RENAMED_OPS, arguments=renames.RENAMED_ARGUM
             kind, space, word = head.rpartition(" ")
             wanted.append(kind + space + arguments.get(name, {}).get(word, word) + equals + default)
         new = now.get(f"{home}.{name}")
+        if new and old and new[-1] == old[-1] and old[-1].startswith("**"):  # It stays last.
+            old, wanted, new = old[:-1], wanted[:-1], new[:-1]
         if (
             new is None
             or new[: len(old)] != wanted

@@ -67,6 +67,8 @@ GENAI_INLINE void direct_panels(const DirectArgs& args, int64_t first) {
   // A float sum takes several clocks, so few rows keep two of each.
   constexpr int kChains = !Engine::kInteger && kRows * kVectors <= Isa::kRegisters / 8 ? 2 : 1;
   constexpr int64_t kLead = 1024;
+  // A float engine's unit goes where it cannot overflow: a small one on x, and a large one on sums.
+  constexpr float kUnit = Engine::template kUnit<kElement>, kUnitOfSums = kUnit < 1 ? 1 : kUnit;
   PanelReader<Isa, kPanels> reader(args.w, first);
   const int64_t x_stride = args.x_stride, runs = reader.w.step_runs;
   const Word* x = args.x;
@@ -92,7 +94,9 @@ GENAI_INLINE void direct_panels(const DirectArgs& args, int64_t first) {
                 GENAI_UNROLL
                 for (int i = 0; i < kRows; ++i) {
                   Words& sum = sums[j % kChains][i][p * kPanelVectors<Isa> + v];
-                  sum = Engine::multiply_add(broadcast<Engine>(x + i * x_stride + j), w, sum);
+                  Words of_row = broadcast<Engine>(x + i * x_stride + j);
+                  if constexpr (!Engine::kInteger && kUnit < 1) of_row *= kUnit;
+                  sum = Engine::multiply_add(of_row, w, sum);
                 }
               });
         }
@@ -122,7 +126,7 @@ GENAI_INLINE void direct_panels(const DirectArgs& args, int64_t first) {
     } else {
       for_each([&](int i, int v) __attribute__((always_inline)) {
         const F32 sum = kChains == 2 ? sums[0][i][v] + sums[kChains - 1][i][v] : sums[0][i][v];
-        totals[i][v] = Isa::fma(sum * Engine::template kUnit<kElement>, scales[v], totals[i][v]);
+        totals[i][v] = Isa::fma(sum * kUnitOfSums, scales[v], totals[i][v]);
       });
       if (kElement == Dtype::i4 && reader.w.zero.data) {
         F32 zeros[kVectors];

@@ -85,14 +85,21 @@ def load_tokenizer(name: str) -> Any:
 
 def precision_of(model: Any) -> str:
     """Of the first quantized layer, as "FP8" or "INT8"."""
-    recipe = next(each.recipe for each in model.modules() if hasattr(each, "weight_scale"))
+    return _precision(
+        next(each.recipe for each in model.modules() if hasattr(each, "weight_scale"))
+    )
+
+
+def _precision(recipe: str) -> str:
     return "FP8" if FORMATS[recipe].is_fp8 else recipe.upper()
 
 
 def quantized_copy(model: Any, recipe: str, activations: str | None = None) -> Any:
     quantized = genai_ops.quantize_model(deepcopy(model), recipe, activations=activations)
     if not is_quantized(quantized):
-        raise NotMeasured(f"{type(model).__name__} has no nn.Linear layer to run in {recipe}")
+        raise NotMeasured(
+            f"{type(model).__name__} has no nn.Linear layer to run in {_precision(recipe)}"
+        )
     return quantized
 
 

@@ -12,6 +12,7 @@ from genai_ops.checkpoints import words
 from genai_ops.checkpoints.compressed_config import MIXED_FORMATS
 from genai_ops.checkpoints.names import Names
 from genai_ops.checkpoints.schemes import CAP_KEY, FLOATS_KEY, kind_of
+from genai_ops.nn.experts import is_fused_experts
 from genai_ops.ops.codes import joined_nibbles, split_nibbles
 from genai_ops.weights.recipes import FORMATS, Block, QuantizedWeight
 
@@ -126,6 +127,13 @@ class Description:
             methods: Any = patched[kind]["quantization_methods"]
             if "compressed-tensors" in methods:
                 self.unreadable.append(f"it wants each expert of {kind} as a layer of its own")
+        kinds = [json.loads(scheme)["weights"] for scheme in self.layers]
+        if any((each["type"], each["num_bits"]) != ("float", 8) for each in kinds):
+            self.unreadable += [
+                f"it takes the float experts of {path} for packed ones"
+                for path, module in model.named_modules()
+                if is_fused_experts(module) and self.names.spelling_of(path)
+            ]
         quantized = [name for names in self.layers.values() for name in names]
         for target in self.names.split_weights() if quantized else ():
             if not any(name.endswith(target.removesuffix(".weight")) for name in quantized):

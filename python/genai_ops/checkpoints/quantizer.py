@@ -46,8 +46,8 @@ class GenAIOpsConfig(QuantizationConfigMixin):
         *,
         ignore: Iterable[str] = (),
         calibration: Batches | None = None,
-        activations: str | None = None,
         quant_method: str = METHOD,
+        activations: str | None = None,
     ) -> None:
         caller = type(self).__name__
         if recipe is not None:

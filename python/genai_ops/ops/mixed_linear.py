@@ -1,5 +1,6 @@
 """The ops behind the layers whose scales vary along K in short blocks: 4-bit and MX ones."""
 
+import math
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ EVEN, RCEIL, E4M3_SCALES = 2, 5, -1
 
 def _microscaled(a: Any) -> tuple[Tensor, Tensor]:
     *leading, k = a.x.shape
-    rows, shape = a.x.shape[:-1].numel(), [*leading, k // a.block]
+    rows, shape = math.prod(leading), [*leading, k // a.block]
     if a.blocked:
         shape = list(padded_shape(rows, shape[-1]))
         if a.m_sizes is not None:
