@@ -12,6 +12,30 @@ namespace genai_ops::ck_ops::compat {
 // CK is told that rows of W are this far apart, so an offset holds a row and a K.
 inline constexpr int kWeightStride = 1 << 22;
 
+// Reads a value of a type that is known only at run time. Tests of the type would be branches, and
+// CK's scheduling of the main loop stops at each.
+struct TypeMasks {
+  GENAI_DEVICE explicit TypeMasks(Dtype dtype)
+      : of_f32(mask(dtype == Dtype::f32)),
+        of_bf16(mask(dtype == Dtype::bf16)),
+        of_f16(mask(dtype == Dtype::f16)),
+        of_int8(mask(dtype == Dtype::i8)) {}
+
+  GENAI_DEVICE static uint32_t mask(bool is_set) { return __builtin_amdgcn_readfirstlane(-is_set); }
+  GENAI_DEVICE static float either(uint32_t mask, float if_set, float otherwise) {
+    return gpu::float_of((gpu::bits_of(if_set) & mask) | (gpu::bits_of(otherwise) & ~mask));
+  }
+
+  // For any other type it is 0.
+  GENAI_DEVICE float value_of(uint32_t bits) const {
+    return gpu::float_of((bits & of_f32) | (bits << 16 & of_bf16) |
+                         (gpu::bits_of(gpu::f16_value(bits)) & of_f16) |
+                         (gpu::bits_of(float(int8_t(bits))) & of_int8));
+  }
+
+  const uint32_t of_f32, of_bf16, of_f16, of_int8;
+};
+
 // At each step, CK asks for the same 8 elements of each of a thread's rows in turn. They were
 // loaded a step earlier, so that decoding waits for nothing.
 struct WeightReader {
@@ -47,8 +71,9 @@ struct WeightReader {
       zeros.rows[turn] = zero_source.down(task.column + row);
       fetch(k = offset % kWeightStride);
     }
-    const auto affine = gpu::Affine::of<Dtype::i4>(
-        coding, {scales.bits(turn), coding.zero.data ? zeros.bits(turn) : 0});
+    const float scale = scale_type.value_of(scales.bits(turn));
+    const float zero = zero_type.value_of(zeros.bits(turn));
+    const gpu::Affine affine{scale, zero * TypeMasks::either(zero_type.of_int8, -scale, 1)};
     Vector<uint32_t, 4> pairs;
 #pragma unroll
     for (int i = 0; i < 4; ++i) pairs[i] = gpu::decoded_pair<Dtype::i4>(codes[turn], i, affine);
@@ -60,6 +85,8 @@ struct WeightReader {
   const Task& task;
   const Coding& coding;
   const BlockScales zero_source;  // The scales again, if there are no zeros.
+  const TypeMasks scale_type{coding.scale.dtype},
+      zero_type{coding.zero.data ? coding.zero.dtype : Dtype::other};
   Vector<uint32_t, kRows> code_rows = 0, codes = 0;
   ScaleWords scales{}, zeros{};
   uint32_t k = 0;

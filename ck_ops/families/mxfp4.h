@@ -18,6 +18,8 @@ struct MxScaleReader {
                              int wave, int waves, int count)
       : scales(all),
         strips(count),
+        one_along(all.along(1)),
+        four_along(all.along(4)),
         last_block(uint32_t(task.whole_k) / kMxBlock - 1),
         block(uint32_t(task.first_k) / kMxBlock + threadIdx.x % gpu::kWave / 16) {
 #pragma unroll
@@ -32,7 +34,8 @@ struct MxScaleReader {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       // The pipeline reads ahead, past the last block.
-      const uint32_t along = scales.along(std::min(block + i / 2 * 4, last_block));
+      const uint32_t own = std::min(block + i / 2 * 4, last_block);
+      const uint32_t along = own / 4 * four_along + own % 4 * one_along;
       bytes[4 * turn + i] = load<uint8_t>(scales.data + (row_offsets[2 * turn + i % 2] + along));
     }
     if (++turn == strips) turn = 0, block += kTile.k / kMxBlock;
@@ -49,6 +52,7 @@ struct MxScaleReader {
 
   const BlockScales& scales;
   const int strips;
+  const uint32_t one_along, four_along;  // `along` would put branches in the main loop.
   const uint32_t last_block;
   uint32_t block;
   Vector<uint32_t, 2 * kMostStrips> row_offsets = 0;

@@ -110,6 +110,10 @@ void MixedInputGemm::shuffled(Shuffle shuffle) {
 BlockScales MixedInputGemm::microscale(Tensor& scale, Dtype dtype, bool is_w, bool is_plain) {
   const int64_t rows = is_w ? group.n : group.m, columns = group.k / inputs.w.block.value;
   const bool by_group = is_w && w_by_group_;
+  if (is_plain && !is_w) {
+    const Matrix all = scale.matrix();
+    return BlockScales::strided(all.data, dtype, all.row_bytes, 1);
+  }
   if (is_plain) {
     BlockScales scales = BlockScales::strided(scale.data(), dtype, scale.stride_bytes(by_group),
                                               scale.stride_bytes(by_group + 1));
@@ -144,21 +148,20 @@ void MixedInputGemm::microscales(Handle x_object, Handle w_object, Dtype dtype, 
   set_block(w, columns);
   inputs.x.block = inputs.w.block = block;
 
-  // ROCm's MXFP4 scales are plain, and uint8. CUDA's are flat, or at least those of W are.
-  const bool may_be_plain = is_mx && !(grouping_ && grouping_->axis == GroupAxis::k);
-  const Shape of_w = w_by_group_ ? Shape{w_groups(), group.n, columns} : Shape{group.n, columns};
-  const bool x_looks_plain = x_element_ == Dtype::e2m1 && x.shape() == Shape{group.m, columns};
-  const bool w_looks_plain = w_element_ == Dtype::e2m1 && w.shape() == of_w;
-  const auto could_be_blocked = [&](int64_t rows) {
-    return rows * columns == swizzled_size(rows, columns);
+  // Plain scales have their codes' shape. If they need no padding, so may blocked ones: those of
+  // MSLK's quantizers are int8, and its callers keep those of grouped rows in two dimensions.
+  const auto is_plain = [&](const Tensor& scale, Shape shape, int64_t rows, bool if_either) {
+    shape.back() = columns;
+    return is_mx && !(grouping_ && grouping_->axis == GroupAxis::k) && scale.shape() == shape &&
+           (rows * columns != swizzled_size(rows, columns) || if_either);
   };
-  const bool x_is_plain = x_looks_plain && !could_be_blocked(group.m);
-  const bool w_is_plain = w_looks_plain && !could_be_blocked(group.n);
-  const bool all_are_plain = w_looks_plain && (x_looks_plain || x_element_ != Dtype::e2m1) &&
-                             (x_is_plain || w_is_plain || w.dtype() != Dtype::i8);
-  inputs.x.scale =
-      microscale(x, dtype, false, may_be_plain && x_looks_plain && (x_is_plain || all_are_plain));
-  inputs.w.scale = microscale(w, dtype, true, may_be_plain && (w_is_plain || all_are_plain));
+  const bool w_is_plain = is_plain(w, w_.shape(), group.n, w.dtype() != Dtype::i8);
+  const bool x_if_either =
+      grouping_ ? w_is_plain && x_element_ == Dtype::e2m1 : x.dtype() != Dtype::i8;
+  const bool x_is_plain = is_plain(x, x_.shape(), group.m, x_if_either) ||
+                          is_plain(x, Shape{group.m, columns}, group.m, x_if_either);
+  inputs.x.scale = microscale(x, dtype, false, x_is_plain);
+  inputs.w.scale = microscale(w, dtype, true, w_is_plain);
   if (!grouping_) return;
   const Tensor* starts = nullptr;
   if (starting_rows) {

@@ -30,6 +30,7 @@ Results microscale(Call& call, Handle x_object, bool to_fp4, int64_t block, int6
   p.element = to_fp4 ? Dtype::e2m1 : Dtype::e4m3fn, p.rounding = ScaleRounding(rounding);
   std::optional<Tensor> sizes = call.optional_tensor(m_sizes, "m_sizes", kIndices);
   if (sizes) {
+    if (!blocked) call.fail("m_sizes is given, but only blocked scales have groups");
     p.group_sizes = group_sizes(call, *sizes, false, x, rows, "rows");
     p.group_count = sizes->count();
     if (!p.group_count) call.fail("m_sizes is empty, but there must be a group");

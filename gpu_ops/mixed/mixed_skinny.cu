@@ -90,7 +90,10 @@ struct LaneStep {
         if (row < group.m && k < group.k) values = values.load(group.x.row(row) + 2 * k);
         Run::decode(codes[i].words + run * Run::kWords, group.ws, scales[i][run], w[i]);
 #pragma unroll
-        for (int j = 0; j < 8; ++j) x[i][j] = values.words[j];
+        for (int j = 0; j < 8; ++j) {
+          x[i][j] = values.words[j];
+          if (k >= group.k) w[i][j] = 0;  // What lies there could overflow, and make a NaN.
+        }
       }
 #pragma unroll
       for (int pair = 0; pair < 8; pair += 2) sums.add(w, x, pair, group.m - first_row > 8);

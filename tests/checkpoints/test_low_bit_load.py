@@ -262,5 +262,12 @@ def test_int8_activations(from_pretrained, tmp_path):
     with pytest.raises(ValueError, match="load_model: activations is 'int8', but with the mxfp8"):
         load_model(source, recipe="mxfp8", activations="int8")
     save_model(quantize_model(tiny(), "mxfp8"), saved)
-    with pytest.raises(ValueError, match="activations is 'int8', but the model has no 4-bit layer"):
+    assert names_of(load_model(saved, activations="bf16"), QuantizedLinear)
+    with pytest.raises(ValueError, match="activations is 'int8', but with the mxfp8 recipe"):
         load_model(saved, activations="int8")
+
+
+def test_another_tools_quantize_config_is_not_taken_for_gptqs(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    (tmp_path / "quantize_config.json").write_text('{"per_channel": true}')
+    assert names_of(load_model(tmp_path, recipe="int4"), QuantizedLinear)

@@ -34,8 +34,9 @@ def assert_transformers_reads(model, folder):
 
 
 @pytest.mark.parametrize("recipe", MIXED)
-def test_transformers_reads_each_recipe(tmp_path, recipe):
+def test_transformers_reads_each_recipe(tmp_path, recwarn, recipe):
     assert_transformers_reads(quantize_model(tiny(), recipe), tmp_path)
+    assert any("only in bfloat16" in str(each.message) for each in recwarn) == (recipe != "int4")
 
 
 @pytest.mark.parametrize("name", ["gptq", "gptq one group", "awq", "modelopt", "quark"])

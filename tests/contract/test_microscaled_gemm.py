@@ -1,5 +1,7 @@
 """The MXFP4, MXFP8 and NVFP4 GEMM ops give the reference's results, in every form."""
 
+from itertools import product
+
 import pytest
 import torch
 
@@ -48,16 +50,19 @@ def test_layouts(backend, m, layout):
 
 @pytest.mark.parametrize(("m", "n"), [(2, 5), (128, 5), (2, 128), (128, 128)])
 def test_plain_scales_give_what_blocked_ones_do(backend, m, n):
-    for kind, names in (("mxfp4", BOTH), ("mx8mx4", BOTH[1:])):
+    for kind, names in product(("mxfp4", "mx8mx4"), (BOTH, BOTH[:1], BOTH[1:])):
         op, plain = dense_call(kind, m, n, 128, names)
         blocked = plain | {name: reference.to_blocked(plain[name]) for name in names}
         assert_same(getattr(genai_ops, op)(**plain), getattr(reference, op)(**blocked))
         assert_same(getattr(reference, op)(**plain), getattr(reference, op)(**blocked))
 
 
-@pytest.mark.parametrize("name", BOTH)
-def test_one_operands_scales_may_be_plain(backend, name):
-    check(*dense_call("mxfp4", 3, 5, 64, [name]))
+@pytest.mark.best_cpu_only
+@pytest.mark.parametrize("m", [3, 64])
+def test_plain_scales_with_leading_sizes(backend, m):
+    op, arguments = dense_call("mxfp4", 2 * m, 128, 128, BOTH)
+    stacked = arguments | {name: arguments[name].view(2, m, -1) for name in ("XQ", "x_scale")}
+    assert_same(check(op, stacked), reference.f4f4bf16(**arguments).view(2, m, 128))
 
 
 @pytest.mark.best_cpu_only

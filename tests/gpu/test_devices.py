@@ -54,9 +54,9 @@ def test_a_call_runs_on_its_tensors_device_and_current_stream(simulator, rocm_to
     rocm_torch("gfx90a", simulator.rpartition("-")[2] + ":sramecc+:xnack-")
     library = OnSecondGpu(LIBRARIES[simulator].path.with_name("libck_sim_{}.so"), "cpu")
     monkeypatch.setitem(LIBRARIES, "ck", library)
-    arguments = {op: sample(op) for op in OPS}
+    arguments = {op: sample(op) for op in OPS if op != "preshuffle_i4"}  # Torch does its work.
     with genai_ops.use_backend("ck"):
-        for op in OPS:
+        for op in arguments:
             take_launches(simulator)
             getattr(genai_ops, op)(**arguments[op])
             assert {launch[1:] for launch in take_launches(simulator)} == {(1, 71)}

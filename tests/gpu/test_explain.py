@@ -7,15 +7,21 @@ from torch.utils._pytree import tree_map_only
 import genai_ops
 from genai_ops import explain
 from genai_ops.cli import main
-from genai_ops.explaining import calls
+from genai_ops.explaining import calls, mixed_calls
 from genai_ops.nn import ALL_RECIPES
 from genai_ops.runtime.backends import LIBRARIES
-from gpu.problems import architecture_of
+from gpu.problems import LAYERS_OF_8_BITS, architecture_of
 from simulated import last_blocks, only_recording, units_run
 from support import BF16, table_rows
 
 GPUS = ("gfx942", "gfx950", "sm_90a", "sm_80", "sm_89")
 LAYERS = dict(zip(ALL_RECIPES, calls.LAYERS, strict=True))
+
+
+def fitted(op, shape):
+    """The 4-bit and MX ops need whole blocks."""
+    is_mixed = op in mixed_calls.OPS or op in calls.LAYERS.keys() - LAYERS_OF_8_BITS.keys()
+    return (*shape[:2], shape[2] - shape[2] % 32) if is_mixed else shape
 
 
 @pytest.fixture(params=[*GPUS, "cpu", "generic", "amx"])
@@ -28,10 +34,10 @@ def arch(request, simulated_as):
 @pytest.mark.parametrize("shape", [(1, 4096, 4096), (77, 1001, 333), (2**16, 2**17, 8192)], ids=str)
 def test_every_op_on_every_architecture(arch, shape):
     for op in calls.names():
-        found = explain(op, shape, arch)
+        found = explain(op, fitted(op, shape), arch)
         assert found.kernel in found.steps
         assert found.copies < found.launches == len(found.steps)
-        if op.startswith(("f8", "bf16", "i8")) or op in calls.LAYERS:
+        if op.startswith(("f8", "bf16", "i8", "f4", "mx8")) or op in calls.LAYERS:
             assert min(*found.tile, found.blocks, found.split_k) >= 1
         else:
             assert found.tile is None
@@ -40,6 +46,7 @@ def test_every_op_on_every_architecture(arch, shape):
 @pytest.mark.parametrize("shape", [(1, 512, 1024), (300, 1001, 520)], ids=str)
 @pytest.mark.parametrize("op", [*calls.LAYERS, "i8i8bf16", "f8f8bf16_blockwise", "bf16bf16bf16"])
 def test_it_agrees_with_the_simulator(simulator, op, shape):
+    shape = fitted(op, shape)
     found, library = explain(op, shape, architecture_of(simulator)), LIBRARIES[simulator]
     function, arguments = calls.usual_call(op, calls.Sizes(*shape, 8), library.loaded)
     arguments = tree_map_only(torch.Tensor, lambda t: torch.empty_like(t, device="cpu"), arguments)
@@ -47,7 +54,7 @@ def test_it_agrees_with_the_simulator(simulator, op, shape):
         function(**arguments)
     units = units_run(simulator)
     assert found.kernel in units
-    assert ("copies" in units) == (found.copies > 0)
+    assert bool(units & {"copies", "widen"}) == (found.copies > 0)
     assert last_blocks(simulator, found.kernel) == found.blocks
 
 

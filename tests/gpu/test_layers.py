@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import genai_ops
 from genai_ops.bench import language_model
-from genai_ops.nn import ALL_RECIPES, RECIPES, Fp8Linear, QuantizedLinear
+from genai_ops.nn import RECIPES, Fp8Linear, QuantizedLinear
+from gpu.problems import LAYERS_OF_8_BITS
 from simulated import units_run
 from support import BF16, E4M3, all_codes, assert_same, integers
 from tools.architectures import architectures
@@ -117,7 +118,7 @@ class TorchWork(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("recipe", ALL_RECIPES)
+@pytest.mark.parametrize("recipe", LAYERS_OF_8_BITS.values())
 @pytest.mark.parametrize("name", ["input_scale", "input_scale_ub"])
 @pytest.mark.parametrize("architecture", architectures())
 @torch.no_grad()

@@ -89,7 +89,7 @@ def test_many_rows_take_the_librarys_tile_where_it_has_one(gpu):
 
 def test_a_weight_is_widened_64_mib_at_a_time(gpu):
     found = explain("QuantizedLinear-mxfp8", (512, 32768, 8192), gpu[0])
-    assert found.steps.count(WIDENING) == 32768 * 8192 * 2 // 2**26
+    assert (found.steps.count(WIDENING), found.split_k) == (32768 * 8192 * 2 // 2**26, 1)
 
 
 @pytest.mark.parametrize("recipe", ["int4", "mxfp8"])
@@ -109,3 +109,11 @@ def test_a_slower_kernel_is_not_silent(gpu):
     scale, w = empty(8, 1024, dtype=BF16), empty(1024, 512, dtype=torch.int8)
     with only_recording(gpu[1]), pytest.warns(UserWarning, match="slower kernel.*is preshuffled"):
         genai_ops.bf16i4bf16_shuffled(empty(1, 1024, dtype=BF16), w, scale, scale)
+
+
+def test_what_lies_past_k_does_not_reach_the_sums(gpu):
+    """The bytes after each row would overflow under its scale."""
+    w = torch.full((2, 16), 0x77, dtype=torch.uint8)[:, :8].fill_(0x11)
+    x, scales = w[:1].clone(), (torch.full((rows, 1), e).byte() for rows, e in ((1, 20), (2, 253)))
+    y = genai_ops.f4f4bf16(x, w, *scales, mxfp4_block_size=16)
+    assert y.tolist() == [[2.0**21] * 2]

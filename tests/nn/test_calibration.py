@@ -9,6 +9,7 @@ from torch import nn
 from architectures import build
 from genai_ops import load_model, quantize_model, save_model
 from genai_ops.nn import Fp8Linear
+from genai_ops.nn.calibration import input_moments
 from models import distance, logits, names_of, tiny
 
 IDS = torch.arange(3, 90, 7)[None]
@@ -68,3 +69,14 @@ def test_bad_batches_leave_the_model_whole(batches, message):
     with pytest.raises((TypeError, ValueError), match=message):
         quantize_model(model, calibration=batches)
     assert (type(model[0]), model[0]._forward_pre_hooks) == (nn.Linear, {})
+
+
+def test_an_input_that_is_changed_in_place_has_moments_of_its_own():
+    class Residual(torch.nn.Sequential):
+        def forward(self, x):
+            x += self[0](x)
+            return self[1](x)
+
+    model, x = Residual(torch.nn.Linear(32, 32), torch.nn.Linear(32, 4)), torch.randn(5, 32)
+    moments = input_moments("", model, ["0", "1"], [x])
+    torch.testing.assert_close(moments["1"][0], x.T @ x)

@@ -173,7 +173,10 @@ def test_moving_between_devices(layer, x):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"weight": torch.ones(9, 70)}, "weight has dtype torch.float32, but .*Linear needs"),
+        (
+            {"weight": torch.ones(9, 70)},
+            "weight has dtype torch.float32, but .*(Linear|recipe) needs",
+        ),
         ({"weight": slice(64)}, r"weight has shape \[9, 64\], but must be"),
         ({"weight_scale": torch.ones(8, 1)}, r"weight_scale has shape \[8, 1\], but must be"),
         ({"weight_scale": None}, "weight_scale is missing"),
@@ -248,3 +251,24 @@ def test_a_tensorwise_scale_loads_in_any_shape():
     layer = Fp8Linear(8, 4, bias=False, recipe="tensorwise")
     layer.load_state_dict({"weight": layer.weight, "weight_scale": torch.tensor(0.5)})
     assert layer.weight_scale.tolist() == [[0.5]]
+
+
+def test_a_4_bit_layer_refuses_an_input_scale():
+    layer = QuantizedLinear(32, 4, recipe="int4")
+    layer.input_scale = torch.ones(1)
+    with pytest.raises(ValueError, match="input_scale is set, but"):
+        layer(torch.ones(32))
+
+
+def test_activations_that_are_set_later_are_checked():
+    layer = QuantizedLinear(32, 4, recipe="int4")
+    layer.activations = "INT8"
+    with pytest.raises(ValueError, match="activations is 'INT8', but"):
+        layer(torch.ones(32))
+
+
+@pytest.mark.parametrize("value", [0.0, -1.0, torch.inf, torch.nan])
+def test_a_bad_global_scale_is_refused(value):
+    layer = QuantizedLinear(32, 4, recipe="nvfp4")
+    with pytest.raises(RuntimeError, match=f"weight_global_scale is {value}, but must be positive"):
+        layer.load_state_dict(layer.state_dict() | {"weight_global_scale": torch.tensor([value])})

@@ -146,6 +146,12 @@ class Description:
                 f"{self.unreadable[0]}; use load_model, or compat.install_in_transformers()",
                 stacklevel=4,
             )
+        elif model.dtype != torch.bfloat16 and any("scale_dtype" in each for each in kinds):
+            warnings.warn(
+                f"{caller}: transformers alone runs MX and NVFP4 weights only in bfloat16, "
+                f"and this model is {model.dtype}; give from_pretrained dtype=torch.bfloat16",
+                stacklevel=4,
+            )
         if self.floats:
             warnings.warn(
                 f"{caller}: {len(self.floats)} weights, such as {next(iter(self.floats))}, take as "

@@ -118,8 +118,10 @@ def of_config(path: Path, whole: Config, find: Callable[[str], Path | None]) -> 
         elif (config is None or config.get("quant_method") == "gptq") and (
             beside := find(GPTQ_FILE)
         ):
-            path = path if config else beside
-            config = {"quant_method": "gptq"} | read_json(beside) | (config or {})
+            # Other tools use that file's name too.
+            if (settings := read_json(beside)).keys() & {"bits", "group_size"} or config:
+                path = path if config else beside
+                config = {"quant_method": "gptq"} | settings | (config or {})
         if config is None or config.get("quant_method") == "genai_ops":
             return (lambda _: None) if whole.get(FLOATS_KEY) and is_ours(find) else None
         inner = config.get("quantization_config") or config

@@ -26,7 +26,9 @@ def install_in_transformers() -> None:
 
     @functools.wraps(theirs)
     def get_hf_quantizer(config: Any, given: Any, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("gguf_file") and (given is None or isinstance(given, GenAIOpsConfig)):
+        # load_model has read the scheme itself, and has taken it out of the config.
+        is_open = given is None or (isinstance(given, GenAIOpsConfig) and given._schemes is None)
+        if is_open and not kwargs.get("gguf_file"):
             frame = inspect.currentframe()
             caller = frame.f_back.f_locals if frame and frame.f_back else {}
             if scheme_of := _schemes_of(config, caller, is_asked_for=given is not None):

@@ -115,7 +115,7 @@ def _summary(steps: list[Step], warnings: list[str]) -> Explanation:
     return Explanation(
         kernel=main.kernel,
         tile=main.tile if any(main.tile) else None,
-        split_k=max(sum(step.k_slices for step in own), 1),
+        split_k=max(main.k_slices, 1),
         blocks=sum(step.blocks for step in own),
         launches=len(steps),
         copies=sum(step.kernel.startswith("copy") for step in steps),

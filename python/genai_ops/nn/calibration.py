@@ -56,13 +56,18 @@ def input_moments(
     def observe(name: str, x: Tensor) -> None:
         before = moments.get(name)
         # Layers that have always had the same input, as q, k and v do, share one tensor.
-        if latest[0] is not x or latest[1] is not before:
+        if (
+            latest[1] is not before
+            or latest[0] is None
+            or latest[0].device != x.device
+            or not torch.equal(latest[0], x)
+        ):
             k = x.shape[-1]
             count = next(i for i in range(-(-k // _WIDEST_MOMENTS), k + 1) if k % i == 0)
             parts = x.reshape(-1, count, k // count).transpose(0, 1).float()
             with torch.autocast(x.device.type, enabled=False):
                 products = parts.mT @ parts
-            latest[:] = x, before, products if before is None else products.add_(before)
+            latest[:] = x.clone(), before, products if before is None else products.add_(before)
         moments[name] = latest[2]
 
     _observe(caller, model, layers, batches, observe, moments, "are rounded without it")

@@ -116,16 +116,11 @@ def is_quantized(module: nn.Module) -> bool:
 
 def set_activations(caller: str, model: nn.Module, activations: str) -> None:
     """For a model that is quantized already. Only its 4-bit layers have a choice."""
-    layers = [
-        each
-        for each in model.modules()
-        if isinstance(each, QuantizedLinear) and each._format.bits == 4
-    ]
-    if not layers:
-        raise ValueError(
-            f"{caller}: activations is {activations!r}, but the model has no 4-bit layer"
-        )
-    for layer in layers:
+    layers = [each for each in model.modules() if isinstance(each, QuantizedLinear)]
+    of_4_bits = [each for each in layers if each._format.bits == 4]
+    for layer in of_4_bits or layers:
+        check_activations(caller, layer.recipe, activations)
+    for layer in of_4_bits:
         layer.activations = activations
 
 

@@ -168,6 +168,13 @@ class QuantizedLinear(PackedModule):
 
     def _mixed_product(self, x: Tensor, bias: Tensor | None) -> Tensor:
         held: dict[str, Any] = self._buffers
+        for name in INPUT_SCALES:
+            if held[name] is not None:
+                raise ValueError(
+                    f"{self._name}: {name} is set, but the {self.recipe} recipe has none"
+                )
+        if self.activations and (self.activations != "int8" or self._format.bits != 4):
+            check_activations(self._name, self.recipe, self.activations)
         if held["order"] is not None:
             x = self._rows_of(x).index_select(1, held["order"]).view(x.shape)
         return _mixed_linear(

@@ -1,5 +1,6 @@
 """How a layer holds and loads a 4-bit or MX weight, which has more parts than codes and scales."""
 
+import math
 from typing import Any
 
 import torch
@@ -85,6 +86,8 @@ def checked(layer: Any, state: dict[str, Any], prefix: str, assign: bool) -> dic
 def _check_values(prefix: str, name: str, value: Tensor) -> None:
     if name == "weight_zero_point" and ((value < -8) | (value > 7)).any():
         raise ValueError(f"{prefix}{name} has values outside -8 to 7")
+    if name == "weight_global_scale" and not 0 < value.reciprocal().item() < math.inf:
+        raise ValueError(f"{prefix}{name} is {value.item()}, but must be positive and finite")
     if name == "input_order":
         indices = torch.arange(len(value), dtype=value.dtype, device=value.device)
         if not torch.equal(value.sort().values, indices):

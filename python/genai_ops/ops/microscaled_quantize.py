@@ -162,6 +162,8 @@ def triton_quantize_nvfp4(
     """
     caller = "triton_quantize_nvfp4"
     require_tensor(caller, "x", x)
+    if global_scale is not None:
+        require_tensor(caller, "global_scale", global_scale)
     if use_e8m0_scale:
         codes, scale = _with_powers_of_two(caller, x, global_scale)
     else:

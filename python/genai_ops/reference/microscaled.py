@@ -21,7 +21,7 @@ class _Operand:
         self.scale = scale.view(_codes.E4M3).double() if is_nv else _codes.e8m0_values(scale)
         self.block, self.start, self.is_plain = block, 0, False
         rows, columns = self.codes.shape[:-1], self.codes.shape[-1] // block
-        self.looks_plain = self.is_fp4 and not is_nv and scale.shape == (*rows, columns)
+        self.looks_plain = not is_nv and scale.shape == (*rows, columns)
         self.has_no_padding = _codes.blocked_size(rows[-1], columns) == rows[-1] * columns
 
     def values(self, index: Any = ...) -> Tensor:
@@ -38,14 +38,18 @@ def _operands(a: Any, w_codes: Tensor, may_be_plain: bool = True) -> tuple[_Oper
     is_nv = getattr(a, "global_scale", None) is not None
     block = 16 if is_nv else getattr(a, "mxfp4_block_size", 32)
     rows = a.XQ if a.XQ.dtype == _codes.E4M3 else a.XQ.view(torch.uint8)
-    x = _Operand(rows.reshape(rows.shape[:-1].numel(), rows.shape[-1]), a.x_scale, block, is_nv)
+    m, x_scale = rows.shape[:-1].numel(), a.x_scale
+    if x_scale.shape[:-1] == rows.shape[:-1] and rows.dim() != 2:
+        x_scale = x_scale.reshape(m, x_scale.shape[-1])
+    x = _Operand(rows.reshape(m, rows.shape[-1]), x_scale, block, is_nv)
     w = _Operand(w_codes, a.w_scale, block, is_nv)
-    # Scales that need no padding have one shape in both layouts, so the other operand's decide.
-    sure = [each.looks_plain and not each.has_no_padding for each in (x, w)]
-    agree = w.looks_plain and (x.looks_plain or not x.is_fp4)
-    both = agree and (any(sure) or a.w_scale.dtype != torch.int8)
-    for each, is_sure in zip((x, w), sure, strict=True):
-        each.is_plain = may_be_plain and each.looks_plain and (is_sure or both)
+
+    def is_plain(operand: _Operand, if_either: bool) -> bool:
+        return may_be_plain and operand.looks_plain and (if_either or not operand.has_no_padding)
+
+    w.is_plain = is_plain(w, a.w_scale.dtype != torch.int8)
+    is_grouped = w_codes.dim() == 3
+    x.is_plain = is_plain(x, w.is_plain and x.is_fp4 if is_grouped else x_scale.dtype != torch.int8)
     return x, w
 
 
