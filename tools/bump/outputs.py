@@ -44,8 +44,8 @@ def result_of(family: str, m: int, n: int, k: int) -> Tensor:
         case "int8":
             return genai_ops.i8i8bf16((20 * x).to(torch.int8), (20 * w).to(torch.int8), 0.37)
         case "int4":
-            codes, *scales = genai_ops.int4_row_quantize_zp(w)
-            return genai_ops.bf16i4bf16_rowwise(x.bfloat16(), genai_ops.pack_int4(codes), *scales)
+            codes, *affine = genai_ops.int4_row_quantize_zp(w)
+            return genai_ops.bf16i4bf16_rowwise(x.bfloat16(), genai_ops.pack_int4(codes), *affine)
         case "fp4" | "mxfp4":
             (xq, x_scale), (wq, w_scale) = map(genai_ops.triton_quantize_mx4, (x, w))
             return genai_ops.f4f4bf16(xq, wq, x_scale, w_scale)

@@ -18,6 +18,7 @@ from genai_ops.bench.low_bit_peers import four_bit_peers
 from genai_ops.bench.operands import Operands
 from genai_ops.bench.peers import dense_peers, plain_linear
 from genai_ops.nn.linear import linear_type
+from genai_ops.ops.registry import FUNCTIONS
 from genai_ops.weights.recipes import FORMATS
 
 DENSE = "dense"
@@ -108,6 +109,7 @@ def gemm(work: Work, device: Device, op: str, is_nvfp4: bool = False) -> Case:
     options = (
         {"global_scale": x.new_full((groups,), 1 / 36, dtype=torch.float32)} if is_nvfp4 else {}
     )
+    inputs: tuple[Tensor, ...]
     if "i4" in op:
         weight = _int4(w, op)
         inputs = genai_ops.quantize_fp8_row(x) if op.startswith("f8") else (x,)
@@ -137,9 +139,9 @@ def gemm(work: Work, device: Device, op: str, is_nvfp4: bool = False) -> Case:
     return replace(case, error=error, linear=None)
 
 
-_GEMMS = {
+_GEMMS: dict[str, Callable[[Work, Device], Case]] = {
     name: partial(gemm, op=name)
-    for name in genai_ops.ops.FUNCTIONS
+    for name in FUNCTIONS
     if name.startswith(("bf16i4", "f8i4", "f4f4", "mx8mx"))
 } | {"f4f4bf16-nvfp4": partial(gemm, op="f4f4bf16", is_nvfp4=True)}
 GROUPED = {name: case for name, case in _GEMMS.items() if "batched" in name or "grouped" in name}
@@ -148,4 +150,5 @@ CASES: dict[str, Callable[[Work, Device], Case]] = {
     for recipe, row in FORMATS.items()
     for suffix, activations in (("", None), ("-a8", "int8"))
     if row.is_mixed and (row.bits == 4 or not activations)
-} | _GEMMS
+}
+CASES |= _GEMMS

@@ -115,11 +115,9 @@ def of_config(path: Path, whole: Config, find: Callable[[str], Path | None]) -> 
         may_be_modelopts = (config or {}).get("quant_method") in (None, "modelopt")
         if may_be_modelopts and (beside := find(_MODELOPT_FILE)):
             config = read_json(path := beside) | {"quant_method": "modelopt"}
-        elif (config is None or config.get("quant_method") == "gptq") and (
-            beside := find(GPTQ_FILE)
-        ):
-            # Other tools use that file's name too.
-            if (settings := read_json(beside)).keys() & {"bits", "group_size"} or config:
+        elif config is None or config.get("quant_method") == "gptq":
+            settings = read_json(beside) if (beside := find(GPTQ_FILE)) else {}
+            if beside and (config or "bits" in settings):  # Other tools use that file's name too.
                 path = path if config else beside
                 config = {"quant_method": "gptq"} | settings | (config or {})
         if config is None or config.get("quant_method") == "genai_ops":

@@ -214,7 +214,7 @@ class PackedModule(nn.Module):
             self.packed_weight.copy_(pack(weight, self._layout))
         else:
             self._hold(weight.to(self.packed_weight.device))
-            self.weight_scale = self.weight_scale.clone()
+            self._buffers["weight_scale"] = self.weight_scale.clone()
 
     def _checked(self, state_dict: dict[str, Any], prefix: str, assign: bool) -> dict[str, Tensor]:
         """The tensors to load, by name, in forms whose copying cannot fail."""
