@@ -23,13 +23,13 @@ from genai_ops.weights.recipes import FORMATS
 
 DENSE = "dense"
 """As a work's `against`, it leaves only the peers that multiply floats."""
-_TOLERANCE = 0.05  # An input in int8 is not exact, and OpenVINO may sum in bf16.
+_TOLERANCE = 0.02  # An input in int8 is not exact.
 
 
-def _operands(shape: Shape, device: Device, groups: int = 1) -> Operands:
+def _operands(shape: Shape, device: Device, groups: int = 1, bits: int = 4) -> Operands:
     if shape.k % 32:
         raise NotMeasured(f"K is {shape.k}, but must be a multiple of 32")
-    return Operands(shape, device, groups, in_4_bits=True)
+    return Operands(shape, device, groups, in_4_bits=bits == 4)
 
 
 def _case(o: Operands, ours: Run, weight_bytes: int, peers: dict[str, Callable[[], Run]]) -> Case:
@@ -49,7 +49,7 @@ def _layer(o: Operands, recipe: str, activations: str | None) -> tuple[Run, int]
 
 
 def layer(work: Work, device: Device, recipe: str, activations: str | None = None) -> Case:
-    o = _operands(work.shape, device)
+    o = _operands(work.shape, device, bits=FORMATS[recipe].bits)
     peers = dense_peers(o) | (four_bit_peers(o) if FORMATS[recipe].bits == 4 else {})
     if work.against == DENSE:
         peers = {f"{DENSE} {name}": build for name, build in dense_peers(o).items()}

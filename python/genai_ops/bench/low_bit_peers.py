@@ -64,11 +64,11 @@ def _openvino(precision: str, o: Operands) -> Run:
 
     requests = o.device.rotation(request, packed.nbytes)
 
-    def run() -> Tensor:
+    def run(*_kept: Tensor) -> Tensor:
         next(requests).infer(share_outputs=True)
         return y
 
-    return run
+    return partial(run, x)  # A request reads its input's memory, but does not keep it alive.
 
 
 def four_bit_peers(o: Operands) -> dict[str, Callable[[], Run]]:
