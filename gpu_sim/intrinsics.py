@@ -29,7 +29,7 @@ def size_of(type_: str) -> int:
     found = re.fullmatch(r"(?:<(\d+) x )?(\w+)>?", type_)
     assert found, type_
     named = {"half": 2, "bfloat": 2, "float": 4, "double": 8, "ptr": 8}
-    return int(found[1] or 1) * (named.get(found[2]) or int(found[2][1:]) // 8)
+    return int(found[1] or 1) * (named.get(found[2]) or (int(found[2][1:]) + 7) // 8)
 
 
 def model_of(name: str, result: str, parameters: list[str]) -> Model | None:

@@ -59,7 +59,7 @@ def test_every_family_falls_back_when_its_instances_are_excluded(relinked, tmp_p
     with relinked(original, tmp_path / "few.o"):
         for family in CK_FAMILIES:
             check_family(family, 21, 128, 1024)
-            assert len(units_run("planted") - {"table", "copies", "reduce"}) == 1
+            assert len(units_run("planted") - {"table", "copies", "widen", "reduce"}) == 1
 
 
 @pytest.mark.parametrize(

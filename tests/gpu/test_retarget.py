@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpu_sim.intrinsics import NoModelError
+from gpu_sim.intrinsics import NoModelError, size_of
 from gpu_sim.retarget import retarget
 
 MFMA = "<4 x float> @llvm.amdgcn.mfma.f32.16x16x32.fp8.fp8"
@@ -34,3 +34,7 @@ def test_no_model(body, declaration, message):
     module = f"define amdgpu_kernel void @k() #0 {{\n{body}\nret void\n}}\n{declaration}\n"
     with pytest.raises(NoModelError, match=message):
         retarget(module, "unit")
+
+
+def test_a_value_of_one_bit_takes_a_byte():
+    assert [size_of(each) for each in ("i1", "i32", "<4 x bfloat>")] == [1, 4, 8]
