@@ -25,6 +25,21 @@ GROUPED_MM = {
 }
 
 
+INT4, E2M1, E8M0 = "int4", "float4_e2m1fn", "float8_e8m0fnu"
+
+
+def decoded(codes, kind):
+    """In fp64. interop/test_low_bit_oracles.py holds this to ml_dtypes."""
+    if kind == E2M1:
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+        return torch.cat([magnitudes, -magnitudes])[codes.long()]
+    if kind == E8M0:
+        return torch.tensor([2.0 ** (b - 127) for b in range(255)], dtype=torch.float64)[
+            codes.long()
+        ]
+    return (codes ^ 8).double() - 8 if kind == INT4 else codes.byte().view(E4M3).double()
+
+
 def random_bytes(*shape, dtype=torch.uint8):
     return torch.randint(256, shape, dtype=torch.uint8).view(dtype)
 

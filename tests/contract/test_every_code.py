@@ -1,31 +1,23 @@
-"""Every code of each 4-bit and MX format multiplies exactly. ml_dtypes says what it stands for.
+"""Every code of each 4-bit and MX format multiplies exactly.
 
 One operand holds the codes. Each row of the other has one element that is not zero.
 """
 
-import ml_dtypes
-import numpy as np
 import pytest
 import torch
 
 import genai_ops
 from genai_ops import reference
 from genai_ops.nn import QuantizedLinear
-from low_bit import KINDS, dense_call, grouped_by_rows, int4_operands
+from low_bit import E2M1, E8M0, INT4, KINDS, decoded, dense_call, grouped_by_rows, int4_operands
 from support import BF16, E4M3, FP8, all_codes, assert_same
 
 pytestmark = [pytest.mark.kernels("gemm"), pytest.mark.parametrize("m", [4, 65])]
 
 BLOCKS = 4
-INT4, E2M1, E8M0 = ml_dtypes.int4, ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e8m0fnu
 FINITE_E4M3 = [code for code in range(256) if code % 128 != 127]
 # The e8m0 scales under which every code is in bf16's normal range.
 FP4_SCALES, FP8_SCALES = range(2, 253), range(10, 247)
-
-
-def decoded(codes, kind):
-    kind = ml_dtypes.float8_e4m3fn if kind is E4M3 else kind
-    return torch.tensor(codes.cpu().numpy().astype(np.uint8).view(kind).astype(np.float64))
 
 
 def spread(values, block):
@@ -136,11 +128,11 @@ def test_int4_with_every_zero_point(backend, op, m):
 def test_int4_under_every_fp8_scale(backend, m):
     codes, scale = every_pair(range(16), range(127), 32)
     products = (decoded(codes, INT4) * spread(decoded(scale, E4M3), 32)).clamp(-448, 448)
-    values = products.cpu().numpy().astype(ml_dtypes.float8_e4m3fn).astype(np.float64)
+    values = products.float().to(E4M3).double()
     wq, table = genai_ops.preshuffle_i4(packed(codes), scale.T.to(torch.uint8).view(E4M3))
     x = picking(m, 32)
     y = genai_ops.f8i4bf16_shuffled(x.to(E4M3), wq, torch.ones(m), torch.ones(len(wq)), table)
-    assert_exactly(y, x.double() @ torch.tensor(values).T)
+    assert_exactly(y, x.double() @ values.T)
 
 
 @pytest.mark.parametrize("dtype", FP8, ids=str)

@@ -1,11 +1,19 @@
-"""The MX and NVFP4 quantizers agree with ml_dtypes and torchao."""
+"""The codes' values, and the MX and NVFP4 quantizers, agree with ml_dtypes and torchao."""
 
 import ml_dtypes
 import numpy as np
 import torch
 
 import genai_ops
-from support import assert_same, run_python
+from low_bit import E2M1, E8M0, INT4, decoded
+from support import E4M3, assert_same, run_python
+
+
+def test_every_code_stands_for_what_ml_dtypes_says():
+    for kind, count in ((INT4, 16), (E2M1, 16), (E8M0, 255), (E4M3, 256)):
+        codes, theirs = torch.arange(count).byte(), str(kind).removeprefix("torch.")
+        expected = codes.numpy().view(getattr(ml_dtypes, theirs)).astype(np.float64)
+        assert_same(decoded(codes, kind), torch.tensor(expected))
 
 
 def test_every_bf16_rounds_as_ml_dtypes_rounds_it():
