@@ -26,12 +26,13 @@ def _strategy(block: Block, by_row: str) -> dict[str, Any]:
     return {"strategy": "block", "block_structure": block}
 
 
-def _mixed_scheme_of(weight: QuantizedWeight) -> dict[str, Any]:
+def _mixed_scheme_of(layer: str, weight: QuantizedWeight) -> dict[str, Any]:
     row, group = weight.format, weight.format.block[1]
     own = FORMATS[weight.recipe].block[1]
     if not row.is_integer and group != own:
         raise ValueError(
-            f"has blocks of {group}, but the format holds {weight.recipe} only in {own}"
+            f"save_model: {layer} has blocks of {group}, "
+            f"but the format holds {weight.recipe} only in {own}"
         )
     weights: dict[str, Any] = {
         "num_bits": row.bits,
@@ -164,21 +165,18 @@ class Description:
         """A 4-bit or MX layer in place of a `Conv1D`. Its floats would not give its codes back."""
         self.unreadable.append(f"it reads a Conv1D such as {layer} only as floats")
 
-    def _add_mixed(self, layer: str, weight: QuantizedWeight) -> None:
-        try:
-            targets = self.layers.setdefault(json.dumps(_mixed_scheme_of(weight)), {})
-        except ValueError as error:
-            raise ValueError(f"save_model: {layer} {error}") from None
-        targets.update(dict.fromkeys(self._spellings(layer)))
-        if weight.order is not None:
-            self.unreadable.append(
-                f"compressed-tensors 0.21 refuses the weight_g_idx that {layer} needs for desc_act"
-            )
+    def _add_target(self, layer: str, scheme: dict[str, Any]) -> None:
+        self.layers.setdefault(json.dumps(scheme), {}).update(dict.fromkeys(self._spellings(layer)))
 
     def add_quantized(self, layer: str, weight: QuantizedWeight) -> Iterator[tuple[str, Tensor]]:
         """Gives the layer's tensors."""
         if weight.format.is_mixed:
-            self._add_mixed(layer, weight)
+            self._add_target(layer, _mixed_scheme_of(layer, weight))
+            if weight.order is not None:
+                self.unreadable.append(
+                    "compressed-tensors 0.21 refuses the weight_g_idx "
+                    f"that {layer} needs for desc_act"
+                )
             yield from ((f"{layer}.{part}", tensor) for part, tensor in _mixed_tensors(weight))
             return
         if weight.codes.dtype != weight.format.element:
@@ -186,8 +184,7 @@ class Description:
                 f"save_model: {layer}.weight is {weight.codes.dtype}, "
                 f"but the format holds only {str(weight.format.element).removeprefix('torch.')}"
             )
-        targets = self.layers.setdefault(json.dumps(_scheme_of(weight)), {})
-        targets.update(dict.fromkeys(self._spellings(layer)))
+        self._add_target(layer, _scheme_of(weight))
         self.caps.add(None if weight.input_scale_ub is None else weight.input_scale_ub.item())
         if len(self.caps) > 1:
             raise ValueError(
