@@ -49,7 +49,7 @@ class ThreeFormats(torch.nn.Module):
 def test_a_model_compiles_and_exports_with_dynamic_rows():
     torch.compiler.reset()
     model, example = ThreeFormats(), (torch.randn(5, 64).to(BF16),)
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
     program = torch.export.export(model, example, dynamic_shapes={"x": {0: torch.export.Dim.AUTO}})
     compiled(*example)
     with torch.compiler.set_stance("fail_on_recompile"):
