@@ -19,6 +19,16 @@ void require_count(const Call& call, const Tensor& values, const Tensor& scaled,
             " needs one per " + needs + " (" + std::to_string(count) + ")");
 }
 
+void require_writable(const Call& call, const Tensor& output) {
+  const std::string name = output.name();
+  if (output.overlaps_itself()) {
+    call.fail(name + " has elements that share memory, as an expanded tensor does");
+  }
+  if (call.caller().needs_gradient(output)) {
+    call.fail(name + " requires a gradient, which writing to it would make wrong");
+  }
+}
+
 Scales row_scales(const Call& call, Tensor& scale, const Tensor& scaled) {
   require_count(call, scale, scaled, scaled.rows(), "row");
   return {scale.flat(), sizeof(float), 0};

@@ -10,6 +10,9 @@ namespace genai_ops {
 void require_count(const Call& call, const Tensor& values, const Tensor& scaled, int64_t count,
                    const char* needs);
 
+// For a tensor of the caller's that an op writes to.
+void require_writable(const Call& call, const Tensor& output);
+
 // One for each row of `scaled`, in any shape.
 Scales row_scales(const Call& call, Tensor& scale, const Tensor& scaled);
 

@@ -10,9 +10,12 @@
 namespace genai_ops {
 
 // Raise this with any change to this file or to the descriptors.
-inline constexpr int32_t kBackendAbi = 7;
+inline constexpr int32_t kBackendAbi = 8;
 
 struct MicroscaleProblem;
+struct TopKSortProblem;
+struct GatherProblem;
+struct ScatterAddProblem;
 
 // A launch that a call would make.
 struct Step {
@@ -96,6 +99,9 @@ struct Backend {
   Entry<TbeProblem> tbe;
   Entry<BucketizeProblem> bucketize;
   Entry<PermuteProblem> bucketized_permute;
+  Entry<TopKSortProblem> top_k_sort;
+  Entry<GatherProblem> gather;
+  Entry<ScatterAddProblem> scatter_add;
   Entry<ClampFlagQuery> take_clamp_flag = nullptr;  // Null on a CPU.
 };
 

@@ -24,7 +24,8 @@ const char* entry(const Launch* launch, const Problem* problem) {
 }
 
 constexpr char kPack[] = "pack", kQuantize[] = "quantize", kDequantize[] = "dequantize",
-               kSiluMul[] = "silu_mul", kTbe[] = "tbe", kBucketize[] = "bucketize";
+               kSiluMul[] = "silu_mul", kTbe[] = "tbe", kBucketize[] = "bucketize",
+               kSort[] = "sort", kGather[] = "gather", kScatter[] = "scatter_add";
 
 }  // namespace
 
@@ -55,7 +56,10 @@ const char* genai_ops_open(int32_t abi, const char* limit, Backend* backend, boo
                 .silu_mul = entry<cpu::silu_mul, kSiluMul>,
                 .tbe = entry<cpu::tbe, kTbe>,
                 .bucketize = entry<cpu::bucketize, kBucketize>,
-                .bucketized_permute = entry<cpu::bucketized_permute, kBucketize>};
+                .bucketized_permute = entry<cpu::bucketized_permute, kBucketize>,
+                .top_k_sort = entry<cpu::top_k_sort, kSort>,
+                .gather = entry<cpu::gather, kGather>,
+                .scatter_add = entry<cpu::scatter_add, kScatter>};
   });
 }
 

@@ -16,6 +16,9 @@ void silu_mul(const Kernels& kernels, const SiluMulProblem& problem, int threads
 void tbe(const Kernels& kernels, const TbeProblem& problem, const Launch& launch);
 void bucketize(const Kernels& kernels, const BucketizeProblem& problem, int threads);
 void bucketized_permute(const Kernels&, const PermuteProblem& problem, const Launch& launch);
+void top_k_sort(const Kernels& kernels, const TopKSortProblem& problem, int threads);
+void gather(const Kernels& kernels, const GatherProblem& problem, int threads);
+void scatter_add(const Kernels& kernels, const ScatterAddProblem& problem, int threads);
 
 // How many rows ahead a lookup may be asked to prefetch.
 inline constexpr const char* kTbeChoices = "prefetch4 prefetch8 prefetch16 prefetch32 prefetch64";

@@ -58,6 +58,9 @@ const char* open(int32_t abi, Backend* backend, bool only_explains,
                 .tbe = entry<tbe>,
                 .bucketize = entry<bucketize>,
                 .bucketized_permute = entry<bucketized_permute>,
+                .top_k_sort = entry<top_k_sort>,
+                .gather = entry<gather>,
+                .scatter_add = entry<scatter_add>,
                 .take_clamp_flag = entry<take_clamp_flag>};
   });
 }

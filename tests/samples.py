@@ -76,10 +76,38 @@ def _grouped_gemms():
         "f8f8bf16_rowwise_grouped_dynamic": _fp8(*batched) | {"zero_start_index_M": sizes},
         "f8f8bf16_rowwise_grouped_mm": _fp8(*stacked) | {"offsets": offsets, "output": output},
         "f8f8bf16_groupwise_grouped": groupwise | {"M_sizes": sizes},
+        "f8f8bf16_groupwise_grouped_preshuffle": _fp8((3, 64), (2, 16, 64), (3, 1), (2, 1, 1))
+        | {"M_sizes": sizes},
         "bf16bf16bf16_grouped": bf16_lists,
         "bf16bf16bf16_grouped_cat": bf16_lists,
         "bf16bf16bf16_grouped_stacked": _bf16(*stacked) | {"M_sizes": sizes, "out": output},
         "bf16bf16bf16_grouped_dynamic": _bf16(*batched) | {"zero_start_index_M": sizes},
+        "bf16bf16bf16_grouped_grad": _bf16(*stacked) | {"M_sizes": sizes, "out": output},
+        "bf16bf16bf16_grouped_wgrad": _bf16((3, 5), (3, 8))
+        | {"M_sizes": sizes, "output": torch.ones(2, 5, 8, dtype=BF16)},
+        "_grouped_gemm_in_fp32": _bf16(*stacked) | {"M_sizes": sizes, "bias": batch["bias"]},
+        "_grouped_gemm_fp8_rowwise": _fp8(*stacked) | {"M_sizes": sizes, "use_fast_accum": False},
+    }
+
+
+def _routing():
+    x, rows, scores = torch.randn(3, 8).to(BF16), torch.randn(4, 8).to(BF16), torch.rand(3, 4)
+    indices, valid = torch.tensor([2, 0, 2, 1]), {"valid_token_count": torch.tensor([3])}
+    tokens = {"token_indices": indices}
+    pairs = {"x": x, **tokens, "expert_indices": torch.tensor([0, 1, 1, 3]), "scores": scores}
+    experts = {"expert_index_start": 1, "expert_index_end": None}
+    padded = {"in_tokens": torch.stack([rows, -rows]), "token_counts": torch.tensor([1, 2])}
+    by_rank = {"tokens": rows, "token_counts": torch.tensor([[1, 1], [2, 0]])}
+    return {
+        "index_shuffling": {"routing_scores": scores} | experts | valid | {"top_k": 2},
+        "gather_scale_dense_tokens": pairs | valid,
+        "gather_scale_quant_dense_tokens": pairs | {"scale_ub": torch.ones(1)} | valid,
+        "scatter_add_dense_tokens": {"out_tokens": x, "in_tokens": rows} | tokens | valid,
+        "scatter_add_padded_tokens": padded | tokens | {"out_tokens": x},
+        "combine_shuffling": by_rank,
+        "split_shuffling": by_rank,
+        "gather_along_first_dim": {"Data": x, "Index": indices},
+        "scatter_add_along_first_dim": {"Dst": x, "Src": rows, "Index": indices},
     }
 
 
@@ -225,6 +253,10 @@ def sample(op):
         return _int4_gemms()[op]
     if op.startswith(("f4f4", "mx8")):
         return _microscaled_gemms()[op]
+    if op.startswith("_grouped_gemm"):
+        return _grouped_gemms()[op]
+    if op.startswith(("gather_", "scatter_")) or op.endswith("_shuffling"):
+        return _routing()[op]
     if op.startswith("_"):
         return _lookup() if op == "_tbe_lookup" else _layer_ops()[op]
     return (_gemms() | _grouped_gemms() | _quantizers() | _bucketizers()).get(op) or _usual(op)

@@ -17,7 +17,7 @@ Gemm Gemm::halves(Call& call, Handle x_object, Handle w) {
 }
 
 std::string Gemm::w_label() const {
-  if (problem.w_layout == kPlain) return w_.label();
+  if (problem.w_layout == kPlain || w_by_group_) return w_.label();
   return w_.name() + (" " + to_text(Shape{group.n, group.k}));
 }
 
@@ -63,9 +63,15 @@ Gemm& Gemm::packed(const WeightLayout& layout, int64_t n, int64_t k) {
   return *this;
 }
 
+Gemm& Gemm::preshuffled() { return plain().preshuffled_weight(); }
+
+Gemm& Gemm::strided_weight() {
+  w_.matrix(w_by_group_);
+  return *this;
+}
+
 // ck_preshuffle leaves a weight as it is where the layout has no room for a ragged edge.
-Gemm& Gemm::preshuffled() {
-  plain();
+Gemm& Gemm::preshuffled_weight() {
   if (group.n % kShuffleSide == 0 && group.k % kShuffleDepth == 0) {
     problem.w_layout = kPreshuffled;
   }
@@ -98,6 +104,19 @@ Gemm& Gemm::stacked(Handle sizes) {
   grouping_->sizes = group_sizes(call_, *sizes_, false, x_, group.m, "rows");
   grouping_->zero_rest = true;
   return *this;
+}
+
+Gemm& Gemm::stacked_along_k(Handle sizes) {
+  call_.require_dims(x_, 2, 2, "[sum of M, N]");
+  if (w_.dims() != 2 || w_.size(0) != x_.size(0)) {
+    call_.fail_shape(w_, x_.label() + " needs [" + std::to_string(x_.size(0)) + ", K]");
+  }
+  read_sizes(sizes, "M_sizes");
+  const Counts counts = group_sizes(call_, *sizes_, false, x_, x_.size(0), "rows");
+  x_ = call_.caller().transposed(x_, "X.T"), w_ = call_.caller().transposed(w_, "W.T");
+  set_grouping(GroupAxis::k, sizes_->count());
+  grouping_->sizes = counts;
+  return strided_weight();
 }
 
 Gemm& Gemm::grouped_at(Handle offsets) {

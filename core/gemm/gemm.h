@@ -26,7 +26,12 @@ class Gemm {
   Gemm& batched();                                          // X [G, M, K], W [G, N, K]
   Gemm& padded(Handle valid_rows, bool zero_rest);          // The same, with fewer rows in use.
   Gemm& stacked(Handle sizes);                              // X [sum of M, K], W [G, N, K]
-  Gemm& grouped_at(Handle offsets);  // As torch._grouped_mm: the ranks give the axis.
+  Gemm& grouped_at(Handle offsets);     // As torch._grouped_mm: the ranks give the axis.
+  Gemm& stacked_along_k(Handle sizes);  // X [sum of M, N], W [sum of M, K]; both are transposed.
+
+  // These two follow a form.
+  Gemm& preshuffled_weight();  // Each matrix of W is from ck_preshuffle.
+  Gemm& strided_weight();      // W is expected to need a copy, which then earns no warning.
 
   // Then the scales and the bias.
   Gemm& row_scales(Tensor x_scale, Tensor w_scale);

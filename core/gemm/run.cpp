@@ -68,13 +68,8 @@ void Gemm::run_into(Handle output, const char* name, Dtype y_dtype) {
   if (y.shape() != y_shape_) {
     call_.fail_shape(y, x_.label() + " and " + w_.label() + " give " + to_text(y_shape_));
   }
-  if (y.overlaps_itself()) {
-    call_.fail(name + std::string(" has elements that share memory, as an expanded tensor does"));
-  }
+  require_writable(call_, y);
   Caller& caller = call_.caller();
-  if (caller.needs_gradient(y)) {
-    call_.fail(name + std::string(" requires a gradient, which writing to it would make wrong"));
-  }
   if (grouping_) grouping_->zero_rest = false;
   bool aliased = y.may_overlap(x_) || y.may_overlap(w_);
   for (const auto* input : {&x_scale_, &w_scale_, &bias_, &sizes_}) {

@@ -38,6 +38,11 @@ struct QuantizeKernels {
   ByDtype<ByDtype<void (*)(const EncodeArgs&)>> encode_stochastic;
   ByDtype<void (*)(const uint8_t* q, float scale, uint8_t* y, int64_t count)> dequantize;
   ByDtype<SiluMul> silu_mul, silu_mul_to_f32;
+  // y = x * factor. By x's type, then y's: either the same, or one of the two is fp32.
+  ByDtype<ByDtype<void (*)(const uint8_t* x, float factor, uint8_t* y, int64_t count)>>
+      multiply_row;
+  // `sums` is padded to a multiple of kWidestVector.
+  ByDtype<void (*)(const uint8_t* x, float* sums, int64_t count)> add_row;
   ByDtype<void (*)(const MicroscaleProblem&, const MicroscaleRow&)> microscale;  // A whole row.
   int64_t tile_bytes = kSmallTileBytes;  // The most that a tile of blocks should take.
 };

@@ -131,6 +131,7 @@ GroupedGemm with_staged_inputs(const Queue& queue, const GemmProblem& problem,
     const std::string reason = reason_to_copy(problem, gemm, form, is_w);
     if (reason.empty()) continue;
     stage_operand(queue, problem, gemm, staged, is_w);
+    if (gemm.grouping.axis == GroupAxis::k) continue;  // No change of the caller's would avoid it.
     if (is_w && gemm.whole.n * gemm.whole.k * (gemm.grouping.w_step ? gemm.grouping.count : 1) >=
                     kCostlyCopy) {
       queue.warn("each call copies the " + (name_of(gemm.w_dtype) + (" weight, since " + reason)));

@@ -10,7 +10,7 @@ from samples import OPS, sample, tensors_in
 from support import BF16, E4M3, integers
 
 EVERY_TENSOR = [(op, name) for op in OPS for name, value in sample(op).items() if tensors_in(value)]
-ANY_SHAPE = {("input", op) for op in OPS if "tensor" in op}
+ANY_SHAPE = {("input", op) for op in OPS if "tensor" in op} | {("Index", "gather_along_first_dim")}
 
 
 def call_with(op, name, change):
@@ -42,7 +42,9 @@ def test_wrong_shape(op, name):
         return torch.ones(() if tensor.dim() >= 2 else (7,)).to(tensor.dtype)
 
     # Bucketize's sizes all follow from each other, so it can only name both that disagree.
-    with pytest.raises(ValueError, match=rf"^{op}: {'.*' * ('bucket' in op)}{name}(\[\d\])?( |$)"):
+    # So it is with a gather's two lists of indices.
+    before = ".*" * ("bucket" in op or (op.startswith("gather") and name == "token_indices"))
+    with pytest.raises(ValueError, match=rf"^{op}: {before}{name}(\[\d\])?( |$)"):
         call_with(op, name, change)
 
 
@@ -177,7 +179,8 @@ def test_ck_preshuffle(arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("op", "name"), [case for case in EVERY_TENSOR if case[1] in ("out", "output")]
+    ("op", "name"),
+    [case for case in EVERY_TENSOR if case[1] in ("out", "output", "out_tokens", "Dst")],
 )
 def test_an_output_that_requires_a_gradient(op, name):
     with pytest.raises(ValueError, match=f"^{op}: {name} requires a gradient"):

@@ -253,3 +253,13 @@ def test_bad_offsets_along_n_and_k(backend, values, message):
         with pytest.raises(ValueError, match=re.escape(message)):
             genai_ops.f8f8bf16_rowwise_grouped_mm(*operands, offsets, output)
         assert (output == 1).all()
+
+
+@pytest.mark.parametrize(("n", "k"), [(128, 256), (144, 192), (20, 130)])
+def test_preshuffled_groupwise(backend, n, k):
+    sizes, along = torch.tensor([2, 0, 35]), ceil_div(k, 128)
+    x, w = integers(38, k), integers(3, n, k)
+    factors = powers_of_two(38, along), powers_of_two(3, along, ceil_div(n, 128))
+    shuffled = check_op("preshuffle_b_mfma", w)
+    y = check_op("f8f8bf16_groupwise_grouped_preshuffle", x, shuffled, *factors, sizes)
+    assert_same(y, reference.f8f8bf16_groupwise_grouped(x, w, *factors, sizes))

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.best_cpu_only
 
 WITHOUT_OUTPUT = {"f8f8bf16_rowwise_batched": "output", "bf16bf16bf16_grouped_stacked": "out"}
 WITHOUT_OUTPUT |= dict.fromkeys(("f4f4bf16", "mx8mx8bf16_grouped_mm"), "output")
+WITHOUT_OUTPUT |= {"bf16bf16bf16_grouped_grad": "out", "bf16bf16bf16_grouped_wgrad": "output"}
 OTHER_OPTIONS = {
     "quantize_fp8_row": {"align_rows_to": 16},
     "quantize_fp8_per_row": {"output_dtype": torch.float8_e5m2},
@@ -65,9 +66,10 @@ def test_an_input_that_requires_a_gradient(namespace, op, options):
     given = tensors_in([arguments.get(name) for name in written_by(op)])
     expected = [result.clone() for result in tensors_in(function(**arguments))]
     supported = [arguments[name] for name in WITH_GRADIENTS.get(op, ())]
+    only_writes = op.endswith("_out") or op.startswith("scatter_add")
     for tensor in filter(torch.is_floating_point, inputs):
         tensor.requires_grad_()
-        with pytest.warns(match="has no gradient") if op.endswith("_out") else nullcontext():
+        with pytest.warns(match="has no gradient") if only_writes else nullcontext():
             results = tensors_in(function(**arguments))
         assert_same([result.detach() for result in results], expected)
         assert not any(output.requires_grad for output in given)

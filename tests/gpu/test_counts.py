@@ -20,6 +20,7 @@ OPS = [
     ("f8f8bf16_rowwise_grouped_stacked", "M_sizes", SIZES),
     ("f8f8bf16_groupwise_grouped", "M_sizes", SIZES),
     ("bf16bf16bf16_grouped_stacked", "M_sizes", SIZES),
+    ("bf16bf16bf16_grouped_wgrad", "M_sizes", SIZES),
     ("quantize_fp8_group", "m_sizes", SIZES),
     ("f8f8bf16_rowwise_grouped_mm", "offsets", ENDS),
     ("f8f8bf16_rowwise_grouped_dynamic", "zero_start_index_M", COUNTS),

@@ -33,11 +33,11 @@ for op in ("f8f8bf16_rowwise", "theirs"):
     library.impl(op, torch.neg, "CPU")
     torch.library.register_fake("mslk::" + op, torch.empty_like)""",
         "gemm/triton/__init__": "def matmul(): ...",
-        "moe/__init__": "from .activation import silu_mul\ndef index_shuffling(): ...",
+        "moe/__init__": "from .activation import silu_mul\ndef route(): ...",
         "moe/activation": "def silu_mul(): ...",
         "quantize/__init__": "",
         "quantize/shuffle": "from .triton.fp8_quantize import quantize_fp8_row\n"
-        "def preshuffle_b_mfma(): return 4",
+        "def their_shuffle(): return 4",
         "quantize/triton/__init__": "",
         "quantize/triton/fp8_quantize": "def quantize_fp8_row(): ...\ndef scale_fp8_row(): ...",
     }.items():
@@ -49,12 +49,12 @@ genai_ops.compat.install()
 import mslk
 from mslk.conv import convolve
 from mslk.gemm.triton import matmul
-from mslk.moe import index_shuffling, silu_mul
-from mslk.quantize.shuffle import ck_preshuffle, preshuffle_b_mfma, quantize_fp8_row
+from mslk.moe import route, silu_mul
+from mslk.quantize.shuffle import ck_preshuffle, their_shuffle, quantize_fp8_row
 from mslk.quantize.triton.fp8_quantize import scale_fp8_row
 assert (silu_mul, quantize_fp8_row) == (genai_ops.silu_mul, genai_ops.quantize_fp8_row)
 assert torch.ops.mslk.f8f8bf16_rowwise is torch.ops.genai_ops.f8f8bf16_rowwise
-print(mslk.__version__, preshuffle_b_mfma(), int(torch.ops.mslk.theirs(torch.ones(()))))
+print(mslk.__version__, their_shuffle(), int(torch.ops.mslk.theirs(torch.ones(()))))
 """
     assert run_python(code, PYTHONPATH=str(tmp_path)) == "1.2.0 4 -1\n"
 

@@ -61,8 +61,17 @@ int4 = ("int4_row_quantize", "int4_row_quantize_zp", "pack_int4", "quantize_int4
 fp4 = ("triton_quantize_mx4", "triton_quantize_mx4_unpack", "triton_quantize_nvfp4", "RoundingMode")
 fp4 += ("nvfp4_quantize_stacked", "calculate_group_max", "_to_blocked", "_from_blocked")
 utilities = ("global_scale_nvfp4", "fp4_to_float", "dequantize_nvfp4", "dequantize_mx4")
+rows = ("gather_scale_dense_tokens", "gather_scale_quant_dense_tokens")
+rows += ("scatter_add_dense_tokens", "scatter_add_padded_tokens")
+shuffles = ("combine_shuffling", "split_shuffling")
 for module, names in {
-    "mslk.quantize.shuffle": int4,
+    "mslk.moe": ("index_shuffling", *rows, *shuffles),
+    "mslk.moe.gather_scatter": rows,
+    "mslk.moe.shuffling": shuffles,
+    "fbgemm_gpu.experimental.gen_ai.moe": ("index_shuffling", *rows, *shuffles),
+    "fbgemm_gpu.experimental.gen_ai.moe.gather_scatter": rows,
+    "fbgemm_gpu.experimental.gen_ai.moe.shuffling": shuffles,
+    "mslk.quantize.shuffle": (*int4, "preshuffle_b_mfma"),
     "mslk.quantize.triton.fp4_quantize": fp4,
     "mslk.quantize.triton.fp4_utils": utilities,
     "mslk.quantize.triton.quantize_kernels.mx4_stacked": ["quantize_mx4_stacked"],
@@ -74,11 +83,24 @@ for module, names in {
     for name in names:
         assert getattr(importlib.import_module(module), name) is getattr(genai_ops, name.strip("_"))
 
+for package in ("mslk.gemm.triton", "fbgemm_gpu.experimental.gemm.triton_gemm"):
+    dense, grouped = (
+        importlib.import_module(f"{package}.{m}") for m in ("fp8_gemm", "grouped_gemm")
+    )
+    xq, wq, x_scale, w_scale, _ = sample("f8f8bf16_rowwise").values()
+    expected = genai_ops.f8f8bf16_rowwise(xq, wq, x_scale, w_scale)
+    for namespace in (dense, torch.ops.triton):
+        assert_same(namespace.matmul_fp8_row(xq, wq, x_scale, w_scale), expected)
+        assert namespace.matmul_fp8_block(xq, wq, cap[None], cap[None]).shape == (3, 5)
+    sizes = torch.tensor([3])
+    assert_same(grouped.grouped_gemm_fp8_rowwise(xq, wq, sizes, x_scale, w_scale), expected)
+    assert grouped.grouped_gemm(xq.bfloat16(), wq.bfloat16(), sizes).shape == (3, 5)
+
 for namespace in (torch.ops.fbgemm, torch.ops.mslk, fp8_quantize):
     with pytest.raises(AttributeError, match=r"bf16x9_gemm.*docs/migration"):
         namespace.bf16x9_gemm()
 
-for statement in ("import mslk.attention", "from mslk.quantize.shuffle import preshuffle_b_mfma"):
+for statement in ("import mslk.attention", "from mslk.quantize.shuffle import no_such_shuffle"):
     with pytest.raises(ImportError, match="docs/migration"):
         exec(statement)
 

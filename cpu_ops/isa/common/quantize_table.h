@@ -3,6 +3,7 @@
 
 #include "cpu_ops/isa/common/microscale_kernel.h"
 #include "cpu_ops/isa/common/quantize_kernels.h"
+#include "cpu_ops/isa/common/row_kernels.h"
 #include "cpu_ops/isa/common/silu_kernel.h"
 
 namespace genai_ops::cpu {
@@ -18,6 +19,10 @@ constexpr QuantizeKernels quantize_kernels() {
     kernels.microscale[kType] = microscale_row_of<Isa, kType>;
     kernels.silu_mul[kType] = silu_mul<Isa, kType, kType>;
     kernels.silu_mul_to_f32[kType] = silu_mul<Isa, kType, Dtype::f32>;
+    kernels.multiply_row[kType][kType] = multiply_row<Isa, kType, kType>;
+    kernels.multiply_row[kType][Dtype::f32] = multiply_row<Isa, kType, Dtype::f32>;
+    kernels.multiply_row[Dtype::f32][kType] = multiply_row<Isa, Dtype::f32, kType>;
+    kernels.add_row[kType] = add_row<Isa, kType>;
     kernels.encode[kType][Dtype::i8] = encode<Isa, kType, Dtype::i8, false>;
     for_each_fp8([&]<Dtype kFp8>() {
       kernels.encode[kType][kFp8] = encode<Isa, kType, kFp8, false>;

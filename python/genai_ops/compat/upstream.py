@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from genai_ops import ops
-from genai_ops.compat import quantizers
+from genai_ops.compat import quantizers, triton_gemms
 from genai_ops.ops.quantize import TRITON_MODULES
 from genai_ops.ops.registry import FUNCTIONS, UPSTREAM
 
@@ -31,6 +31,7 @@ _SHUFFLE = _ours(
     "int4_row_quantize",
     "int4_row_quantize_zp",
     "pack_int4",
+    "preshuffle_b_mfma",
     "quantize_int4_preshuffle",
 )
 _FP4 = _ours(
@@ -60,6 +61,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     "mslk.quantize.triton.quantize_kernels.mx4_stacked": _ours("quantize_mx4_stacked"),
 }
 _MODULES["fbgemm_gpu.experimental.gemm.triton_gemm.fp8_gemm"] = _SHIMS | _ours("to_mxfp8")
+_MODULES |= {name: _MODULES.get(name, {}) | held for name, held in triton_gemms.MODULES.items()}
 # Only for a stand-in. Torchao wants this version before it quantizes to NVFP4 with no global scale.
 _PLACEHOLDERS: dict[str, dict[str, Any]] = {"mslk": {"__version__": "1.1.0"}}
 
@@ -136,7 +138,7 @@ def install() -> None:
         vars(_provide(name)).update(_MODULES.get(name, {}) | UPSTREAM.get(name, {}))
     sys.meta_path.append(_Lacking())
     ours = {op: getattr(torch.ops.genai_ops, op) for op in FUNCTIONS}
-    triton = {op: ours[op] for op in UPSTREAM["torch.ops.triton"]}
+    triton = {op: ours[op] for op in UPSTREAM["torch.ops.triton"]} | triton_gemms.TRITON_OPS
     triton["quantize_fp8_tensor"] = torch.ops.genai_ops._mslk_quantize_fp8_tensor
     for name, members in (("fbgemm", ours), ("mslk", ours), ("triton", triton)):
         namespace = getattr(torch.ops, name)

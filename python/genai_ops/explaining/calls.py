@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from genai_ops import ops
-from genai_ops.explaining import mixed_calls
+from genai_ops.explaining import mixed_calls, routing_calls
 from genai_ops.ops.codes import to_panels
 from genai_ops.ops.fakes import count_blocks
 from genai_ops.ops.linear import _quantized_linear, layer_name
@@ -121,6 +121,8 @@ def _dense(op: str, needed: list[str], sizes: Sizes, fp8: torch.dtype) -> Argume
         scales = (along, m), (*w[:-2], along, down)
     elif op == "dequantize_fp8_block":
         scales = count_blocks((256, 256), m, k), ()
+    elif op.endswith("wgrad"):
+        x, w = (m, n), (m, k)
     codes = torch.int8 if op.startswith("i8") else fp8
     return {
         **{name: _empty(*x, dtype=BF16) for name in ("X", "a", "x", "input", "x0", "x1")},
@@ -150,6 +152,9 @@ def usual_call(op: str, sizes: Sizes, backend: Any) -> tuple[Callable[..., Any],
     needed = [name for name, each in parameters.items() if each.default is each.empty]
     if op in mixed_calls.OPS:
         known = mixed_calls.usual_arguments(op, *sizes, backend.fp8)
+        return function, {name: known[name] for name in needed}
+    if op in routing_calls.OPS:
+        known = routing_calls.usual_arguments(op, sizes.m, sizes.k, sizes.groups)
         return function, {name: known[name] for name in needed}
     if "Sequence" in str(parameters[needed[0]]):
         rows = ((sizes.m + group) // sizes.groups for group in range(sizes.groups))

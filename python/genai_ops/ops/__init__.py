@@ -18,6 +18,7 @@ from genai_ops.ops import (
     microscaled_quantize,
     mixed_linear,
     quantize,
+    routing,
 )
 from genai_ops.ops.registry import FUNCTIONS
 
@@ -34,10 +35,11 @@ if TYPE_CHECKING:
     from genai_ops.ops.microscaled import *
     from genai_ops.ops.microscaled_quantize import *
     from genai_ops.ops.quantize import *
+    from genai_ops.ops.routing import *
 
 # What is public besides the ops.
 _OTHERS = {
-    gemm: ("ck_preshuffle",),
+    gemm: ("ck_preshuffle", "preshuffle_b_mfma"),
     fnuz: ("to_fnuz",),
     int4_weights: (
         "int4_row_quantize",

@@ -5,8 +5,14 @@ from torch import Tensor
 from genai_ops.ops.fakes import quantized
 from genai_ops.ops.registry import op
 
-_PACKAGES = ("fbgemm_gpu.experimental.gen_ai.moe", "mslk.moe")
-_MOE_MODULES = (*_PACKAGES, *(f"{package}.activation" for package in _PACKAGES))
+
+def moe_modules(*modules: str) -> list[str]:
+    """FBGEMM's and MSLK's MoE packages, and these modules of each."""
+    packages = ["fbgemm_gpu.experimental.gen_ai.moe", "mslk.moe"]
+    return packages + [f"{package}.{module}" for package in packages for module in modules]
+
+
+_MOE_MODULES = moe_modules("activation")
 
 
 @op(lambda a: a.x0.new_empty(a.x0.shape), upstream=_MOE_MODULES)

@@ -149,15 +149,25 @@ def ck_preshuffle(src: Tensor, NXdl: int = 16) -> Tensor:
     That order has no room for a ragged edge, so a weight whose N is not a multiple of 16, or whose
     K is not one of 64, keeps its own order; the ops expect that.
     """
+    return _preshuffled("ck_preshuffle", src, NXdl)
+
+
+@takes_arrays
+def preshuffle_b_mfma(src: Tensor) -> Tensor:
+    """`ck_preshuffle`, under MSLK's name for `f8f8bf16_groupwise_grouped_preshuffle`'s weight."""
+    return _preshuffled("preshuffle_b_mfma", src, core.SHUFFLE_SIDE)
+
+
+def _preshuffled(caller: str, src: Tensor, NXdl: int) -> Tensor:
     if not isinstance(src, Tensor) or src.dtype not in FP8_DTYPES:
         kind = src.dtype if isinstance(src, Tensor) else type(src).__name__
-        raise TypeError(f"ck_preshuffle: src must be an FP8 tensor, not {kind}")
-    require_dense("ck_preshuffle", "src", src)
+        raise TypeError(f"{caller}: src must be an FP8 tensor, not {kind}")
+    require_dense(caller, "src", src)
     if src.dim() < 2:
-        raise ValueError(f"ck_preshuffle: src has shape {list(src.shape)}, but must be [..., N, K]")
+        raise ValueError(f"{caller}: src has shape {list(src.shape)}, but must be [..., N, K]")
     side = core.SHUFFLE_SIDE
     if side != NXdl:
-        raise ValueError(f"ck_preshuffle: NXdl is {NXdl}, but the ops read only {side}")
+        raise ValueError(f"{caller}: NXdl is {NXdl}, but the ops read only {side}")
     n, k = src.shape[-2:]
     ordered = src
     if n % side == 0 and k % core.SHUFFLE_DEPTH == 0:

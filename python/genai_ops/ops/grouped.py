@@ -6,6 +6,7 @@ Sizes and offsets are int32 or int64 tensors on the operands' device.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from genai_ops.ops.fakes import joined_products, product, products
@@ -102,6 +103,13 @@ def f8f8bf16_groupwise_grouped(
     """
 
 
+@op(lambda a: product(a.XQ, a.WQ))
+def f8f8bf16_groupwise_grouped_preshuffle(
+    XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, M_sizes: Tensor
+) -> Tensor:
+    """`f8f8bf16_groupwise_grouped`, with WQ from `preshuffle_b_mfma`."""
+
+
 @op(lambda a: products(a.X, a.W))
 def bf16bf16bf16_grouped(X: Sequence[Tensor], W: Sequence[Tensor]) -> list[Tensor]:
     """`bf16bf16bf16` on each group of the lists. Groups may differ in M, N and K."""
@@ -126,3 +134,41 @@ def bf16bf16bf16_grouped_stacked(
 @op(lambda a: product(a.X, a.W))
 def bf16bf16bf16_grouped_dynamic(X: Tensor, W: Tensor, zero_start_index_M: Tensor) -> Tensor:
     """`f8f8bf16_rowwise_grouped_dynamic` in bf16. Rows of padding give zeros."""
+
+
+@op(lambda a: product(a.X, a.W), output="out", output_view=_unflattened)
+def bf16bf16bf16_grouped_grad(
+    X: Tensor, W: Tensor, M_sizes: Tensor, out: Tensor | None = None, num_sms: int | None = None
+) -> Tensor:
+    """The gradient of `bf16bf16bf16_grouped_stacked`'s input, [ΣM, K].
+
+    X is the result's gradient [ΣM, N], and W is the weight's `permute(0, 2, 1)`, [G, K, N].
+    """
+
+
+@op(lambda a: a.X.new_empty(a.M_sizes.shape[0], a.X.shape[1], a.W.shape[1]), output="output")
+def bf16bf16bf16_grouped_wgrad(
+    X: Tensor,
+    W: Tensor,
+    M_sizes: Tensor,
+    output: Tensor | None = None,
+    output_accum: bool = False,
+    num_sms: int | None = None,
+) -> Tensor:
+    """The gradient of `bf16bf16bf16_grouped_stacked`'s weight, [G, N, K]; 0 for an empty group.
+
+    X is the result's gradient [ΣM, N], and W is the input [ΣM, K]. `output` is bf16 or fp16. With
+    `output_accum` it is fp32, and the gradient is added to it.
+    """
+
+
+@op(lambda a: product(a.X, a.W, torch.float32), caller=lambda _: "grouped_gemm")
+def _grouped_gemm_in_fp32(X: Tensor, W: Tensor, M_sizes: Tensor, bias: Tensor | None) -> Tensor:
+    """`bf16bf16bf16_grouped_stacked` with a bias of [G, N], before the result is rounded."""
+
+
+@op(lambda a: product(a.XQ, a.WQ), caller=lambda _: "grouped_gemm_fp8_rowwise")
+def _grouped_gemm_fp8_rowwise(
+    XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, M_sizes: Tensor, use_fast_accum: bool
+) -> Tensor:
+    """`f8f8bf16_rowwise_grouped_stacked`, with a choice of accumulation."""

@@ -14,6 +14,7 @@ from genai_ops.reference import (
     microscaled,
     microscaled_quantize,
     quantize,
+    routing,
 )
 from genai_ops.reference._registry import REFERENCES as _REFERENCES
 from genai_ops.reference.linear import quantized_linear as quantized_linear

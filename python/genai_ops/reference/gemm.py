@@ -34,11 +34,12 @@ def _int32_product(x: Tensor, w: Tensor) -> Tensor:
     return (x.double() @ w.double().T).long().int()
 
 
-def _unshuffled(w: Tensor) -> Tensor:
-    n, k = w.shape
+def unshuffled(w: Tensor) -> Tensor:
+    *leading, n, k = w.shape
     if n % 16 or k % 64:
         return w
-    return w.reshape(n // 16, k // 64, 4, 16, 16).permute(0, 3, 1, 2, 4).reshape(n, k)
+    pieces = w.reshape(math.prod(leading) * n // 16, k // 64, 4, 16, 16)
+    return pieces.permute(0, 3, 1, 2, 4).reshape(w.shape)
 
 
 @reference_of(ops.f8f8bf16_rowwise)
@@ -68,12 +69,12 @@ def bf16bf16bf16(a: Any) -> Tensor:
 
 @reference_of(ops.f8f8bf16_rowwise_preshuffle)
 def f8f8bf16_rowwise_preshuffle(a: Any) -> Tensor:
-    return f8f8bf16_rowwise(a.XQ, _unshuffled(a.WQ), a.x_scale, a.w_scale, a.bias)
+    return f8f8bf16_rowwise(a.XQ, unshuffled(a.WQ), a.x_scale, a.w_scale, a.bias)
 
 
 @reference_of(ops.f8f8f16_rowwise_preshuffle)
 def f8f8f16_rowwise_preshuffle(a: Any) -> Tensor:
-    return f8f8f16_rowwise(a.XQ, _unshuffled(a.WQ), a.x_scale, a.w_scale, a.bias)
+    return f8f8f16_rowwise(a.XQ, unshuffled(a.WQ), a.x_scale, a.w_scale, a.bias)
 
 
 @reference_of(ops.f8f8bf16_blockwise)
@@ -118,3 +119,8 @@ def ck_preshuffle(a: Any) -> Tensor:
         return a.src.clone()
     pieces = a.src.reshape(math.prod(leading) * n // 16, 16, k // 64, 4, 16)
     return pieces.permute(0, 2, 3, 1, 4).reshape(a.src.shape)
+
+
+@reference_of(ops.preshuffle_b_mfma)
+def preshuffle_b_mfma(a: Any) -> Tensor:
+    return ck_preshuffle(a.src)

@@ -13,6 +13,7 @@ from genai_ops.reference.gemm import (
     f8f8bf16_groupwise,
     f8f8bf16_rowwise,
     scaled_product,
+    unshuffled,
 )
 
 
@@ -90,6 +91,11 @@ def f8f8bf16_groupwise_grouped(a: Any) -> Tensor:
     return y
 
 
+@reference_of(ops.f8f8bf16_groupwise_grouped_preshuffle)
+def f8f8bf16_groupwise_grouped_preshuffle(a: Any) -> Tensor:
+    return f8f8bf16_groupwise_grouped(a.XQ, unshuffled(a.WQ), a.x_scale, a.w_scale, a.M_sizes)
+
+
 @reference_of(ops.bf16bf16bf16_grouped)
 def bf16bf16bf16_grouped(a: Any) -> list[Tensor]:
     return [bf16bf16bf16(x, w) for x, w in zip(a.X, a.W, strict=True)]
@@ -112,3 +118,18 @@ def bf16bf16bf16_grouped_stacked(a: Any) -> Tensor:
 @reference_of(ops.bf16bf16bf16_grouped_dynamic)
 def bf16bf16bf16_grouped_dynamic(a: Any) -> Tensor:
     return _without_padding(bf16bf16bf16(a.X, a.W), a.zero_start_index_M)
+
+
+@reference_of(ops.bf16bf16bf16_grouped_grad)
+def bf16bf16bf16_grouped_grad(a: Any) -> Tensor:
+    return bf16bf16bf16_grouped_stacked(a.X, a.W, a.M_sizes, a.out)
+
+
+@reference_of(ops.bf16bf16bf16_grouped_wgrad)
+def bf16bf16bf16_grouped_wgrad(a: Any) -> Tensor:
+    y = a.X.new_zeros(len(a.M_sizes), a.X.shape[1], a.W.shape[1], dtype=torch.float32)
+    for g, rows in enumerate(group_slices(a.M_sizes)):
+        y[g] = scaled_product(a.X[rows].T, a.W[rows].T)
+    if a.output is None:
+        return y.to(a.X.dtype)
+    return a.output.add_(y) if a.output_accum else a.output.copy_(y)
