@@ -16,6 +16,7 @@ struct MicroscaleProblem;
 struct TopKSortProblem;
 struct GatherProblem;
 struct ScatterAddProblem;
+struct MoeProblem;
 
 // A launch that a call would make.
 struct Step {
@@ -92,6 +93,7 @@ struct Backend {
   bool (*fuses)(const Prologue&);
   Entry<PackProblem> pack;
   Entry<GemmProblem> gemm;
+  Entry<MoeProblem> moe;
   Entry<QuantizeProblem> quantize;
   Entry<MicroscaleProblem> microscale;
   Entry<DequantizeProblem> dequantize;

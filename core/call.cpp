@@ -73,7 +73,7 @@ void Call::require_positive(int64_t value, const char* name) const {
 }
 
 const char* Call::item_name(const char* list, size_t index) {
-  return item_names_.emplace_front(list + ("[" + std::to_string(index) + "]")).c_str();
+  return kept_name(list + ("[" + std::to_string(index) + "]"));
 }
 
 void Call::fail(const std::string& message) const { raise(Error::Kind::value, message); }

@@ -47,7 +47,9 @@ class Call {
   void require_one_value(const Tensor& tensor) const;
   void require_positive(int64_t value, const char* name) const;
 
-  // "XQ[2]", for an item of a list. The text lasts as long as the call.
+  // The text lasts as long as the call.
+  const char* kept_name(std::string name) { return names_.emplace_front(std::move(name)).c_str(); }
+  // "XQ[2]", for an item of a list.
   const char* item_name(const char* list, size_t index);
 
   [[noreturn]] void fail(const std::string& message) const;
@@ -100,7 +102,7 @@ class Call {
   Caller& caller_;
   const char* op_;
   std::optional<Tensor> first_;
-  std::forward_list<std::string> item_names_;
+  std::forward_list<std::string> names_;
   std::optional<Route> route_;
   std::forward_list<std::pair<Tensor, CountsCheck>> late_checks_;
   int32_t host_flag_ = 0;

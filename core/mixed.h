@@ -19,6 +19,12 @@ constexpr int64_t int8_block_of(const Coding& w) {
   return block & -block;
 }
 
+// A layer's scales or zero points: [N / 16, blocks, 16].
+constexpr BlockScales scales_in_panels(const uint8_t* data, Dtype dtype, int64_t blocks) {
+  const int64_t size = size_of(dtype);
+  return {data, dtype, false, blocks * kScalePanelRows * size, size, kScalePanelRows * size};
+}
+
 // One group's X or W.
 struct Operand : Coding {
   Dtype element;

@@ -23,6 +23,7 @@ const char* entry(const Launch* launch, const Problem* problem) {
   });
 }
 
+constexpr char kMoe[] = "moe";
 constexpr char kPack[] = "pack", kQuantize[] = "quantize", kDequantize[] = "dequantize",
                kSiluMul[] = "silu_mul", kTbe[] = "tbe", kBucketize[] = "bucketize",
                kSort[] = "sort", kGather[] = "gather", kScatter[] = "scatter_add";
@@ -50,6 +51,7 @@ const char* genai_ops_open(int32_t abi, const char* limit, Backend* backend, boo
                 .fuses = [](const Prologue& prologue) { return prologue.block.rows == 1; },
                 .pack = entry<cpu::pack, kPack>,
                 .gemm = entry<cpu::gemm>,
+                .moe = entry<cpu::moe, kMoe>,
                 .quantize = entry<cpu::quantize, kQuantize>,
                 .microscale = entry<cpu::microscale, kQuantize>,
                 .dequantize = entry<cpu::dequantize, kDequantize>,

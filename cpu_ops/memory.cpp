@@ -21,11 +21,12 @@ struct Kept {
   int64_t bytes = 0;
 };
 
-thread_local Kept kept;
+thread_local Kept kept_for[2];
 
 }  // namespace
 
-Scratch::Scratch(int64_t bytes) {
+Scratch::Scratch(int64_t bytes, Use use) : use_(use) {
+  Kept& kept = kept_for[use];
   if (bytes > kept.bytes || !kept.data) {
     kept = {};
     // On huge pages a block also spreads evenly over the sets of L2, which is physically indexed.
@@ -40,7 +41,7 @@ Scratch::Scratch(int64_t bytes) {
 }
 
 Scratch::~Scratch() {
-  if (kept.bytes > kLargestKept) kept = {};
+  if (kept_for[use_].bytes > kLargestKept) kept_for[use_] = {};
 }
 
 }  // namespace genai_ops::cpu

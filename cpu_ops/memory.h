@@ -17,7 +17,10 @@ inline constexpr int64_t kThreadGapBytes = 4096;
 // the page faults, unless it is unusually large. Throws std::bad_alloc.
 class Scratch {
  public:
-  explicit Scratch(int64_t bytes);
+  // A thread may hold one of each at a time.
+  enum Use { kInnermost, kAroundOthers };
+
+  explicit Scratch(int64_t bytes, Use use = kInnermost);
   ~Scratch();
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
@@ -25,6 +28,7 @@ class Scratch {
   uint8_t* data() const { return data_; }
 
  private:
+  Use use_;
   uint8_t* data_;
 };
 

@@ -1,6 +1,8 @@
 // The CPU's solver for each problem descriptor.
 #pragma once
 
+#include <vector>
+
 #include "core/backend.h"
 #include "cpu_ops/kernels.h"
 
@@ -9,6 +11,10 @@ namespace genai_ops::cpu {
 void pack(const Kernels&, const PackProblem& problem, int threads);
 void gemm(const Kernels& kernels, const GemmProblem& problem, const Launch& launch);
 void mixed_gemm(const Kernels& kernels, const GemmProblem& problem, const Launch& launch);
+// For groups that are spelled out already. Of the problem, only the types count.
+void mixed_gemm(const Kernels& kernels, const GemmProblem& problem,
+                const std::vector<MixedGroup>& groups, const Launch& launch);
+void moe(const Kernels& kernels, const MoeProblem& problem, const Launch& launch);
 void microscale(const Kernels& kernels, const MicroscaleProblem& problem, int threads);
 void quantize(const Kernels& kernels, const QuantizeProblem& problem, int threads);
 void dequantize(const Kernels& kernels, const DequantizeProblem& problem, int threads);

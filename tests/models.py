@@ -26,13 +26,27 @@ _EXPERTS = {
     },
 }
 MOE_FAMILIES = tuple(_EXPERTS)
+"""Their experts are gated, with no bias, and are stored one by one."""
+_EXPERTS |= {
+    "Llama4": {"num_local_experts": 4, "intermediate_size_mlp": 64, "head_dim": 16},
+    "GraniteMoe": {"num_local_experts": 4},
+    "NemotronH": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 96,
+        "moe_shared_expert_intermediate_size": 64,
+        "layers_block_type": ["attention", "moe"],
+        "head_dim": 16,
+    },
+    "GptOss": {"num_local_experts": 4, "head_dim": 16},
+}
+EVERY_KIND_OF_EXPERTS = tuple(_EXPERTS)
 
 
 def tiny(family="Llama", **options):
     transformers = pytest.importorskip("transformers")  # `make gpu-check` does not need it.
     if family in _EXPERTS:
         options = _EXPERTS[family] | {"num_experts_per_tok": 2} | options
-    config = getattr(transformers, f"{family}Config")(
+    config = getattr(transformers, f"{family}{'Text' * (family == 'Llama4')}Config")(
         **_SIZES | {"num_key_value_heads": 4} | options
     )
     return getattr(transformers, f"{family}ForCausalLM")(config).eval()

@@ -205,13 +205,8 @@ void MixedInputGemm::panel_scales(Tensor scale, Dtype dtype, std::optional<Tenso
       (zero_point && zero_point->shape() != shape)) {
     call_.fail(scale.label() + " is not the packed form of the scales of " + w_label());
   }
-  const auto in_panels = [&](Tensor& values, Dtype type) -> BlockScales {
-    const int64_t size = size_of(type);
-    return {values.flat(),         type, false, blocks * kScalePanelRows * size, size,
-            kScalePanelRows * size};
-  };
-  inputs.w.scale = in_panels(scale, dtype);
-  if (zero_point) inputs.w.zero = in_panels(*zero_point, Dtype::i8);
+  inputs.w.scale = scales_in_panels(scale.flat(), dtype, blocks);
+  if (zero_point) inputs.w.zero = scales_in_panels(zero_point->flat(), Dtype::i8, blocks);
   set_block(scale, blocks);
 }
 

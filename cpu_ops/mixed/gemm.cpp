@@ -184,7 +184,11 @@ class MixedWorker {
 }  // namespace
 
 void mixed_gemm(const Kernels& all, const GemmProblem& problem, const Launch& launch) {
-  const std::vector<MixedGroup> groups = list_mixed_groups(problem, launch);
+  mixed_gemm(all, problem, list_mixed_groups(problem, launch), launch);
+}
+
+void mixed_gemm(const Kernels& all, const GemmProblem& problem,
+                const std::vector<MixedGroup>& groups, const Launch& launch) {
   const MixedKernels& kernels = problem.mixed->x_in_int8 ? all.mixed.integers : all.mixed.floats;
   const MixedPlan plan = plan_mixed(groups, kernels, launch.choice, launch.threads);
   if (launch.explainer) return (*launch.explainer)(step_of(plan));

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "core/activation.h"
 #include "core/microscale.h"
 #include "cpu_ops/by_dtype.h"
 
@@ -44,6 +45,13 @@ struct QuantizeKernels {
   // `sums` is padded to a multiple of kWidestVector.
   ByDtype<void (*)(const uint8_t* x, float* sums, int64_t count)> add_row;
   ByDtype<void (*)(const MicroscaleProblem&, const MicroscaleRow&)> microscale;  // A whole row.
+  // Of bf16. `up` may be null, and is readable up to a whole vector.
+  void (*activate)(const Activation&, const uint8_t* gate, const uint8_t* up, uint8_t* y,
+                   int64_t count);
+  // By x's type, then y's.
+  ByDtype<ByDtype<void (*)(const uint8_t* x, float factor, uint8_t* y, int64_t count)>> scale_row;
+  // x is bf16. Both are padded to whole vectors.
+  void (*add_scaled_row)(const uint8_t* x, float factor, float* sums, int64_t count);
   int64_t tile_bytes = kSmallTileBytes;  // The most that a tile of blocks should take.
 };
 

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 from genai_ops import _moved, compat, nn, ops, reference, tbe
 from genai_ops.checkpoints import load_model, save_model
 from genai_ops.checkpoints.models import quantize_model
+from genai_ops.compat.experts import offer_experts as _offer_experts
 from genai_ops.compat.peft import support_peft as _support_peft
 from genai_ops.compat.renames import keep_old_names as _keep_old_names
 from genai_ops.explaining import explain
+from genai_ops.nn.moe import fused_moe
 from genai_ops.nn.selection import skipped_layers
 from genai_ops.ops import *
 from genai_ops.runtime.backends import (
@@ -43,6 +45,7 @@ __all__ = [
     "debug_mode",
     "default_fp8",
     "explain",
+    "fused_moe",
     "load_model",
     "nn",
     "quantize_model",
@@ -57,3 +60,4 @@ __all__ += vars(ops)["__all__"]
 _keep_old_names(globals())
 _moved.keep_old_paths()
 _support_peft()
+_offer_experts()

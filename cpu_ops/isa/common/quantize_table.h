@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu_ops/isa/common/microscale_kernel.h"
+#include "cpu_ops/isa/common/moe_kernels.h"
 #include "cpu_ops/isa/common/quantize_kernels.h"
 #include "cpu_ops/isa/common/row_kernels.h"
 #include "cpu_ops/isa/common/silu_kernel.h"
@@ -14,7 +15,10 @@ constexpr QuantizeKernels quantize_kernels() {
   static_assert(kWidestVector % Isa::kLanes == 0);
   QuantizeKernels kernels{};
   for_each_fp8([&]<Dtype kFp8>() { kernels.dequantize[kFp8] = dequantize<Isa, kFp8>; });
+  kernels.activate = activate<Isa>, kernels.add_scaled_row = add_scaled_row<Isa>;
   for_each_float([&]<Dtype kType>() {
+    for_each_float(
+        [&]<Dtype kOut>() { kernels.scale_row[kType][kOut] = scale_row<Isa, kType, kOut>; });
     kernels.raise_amaxes[kType] = raise_amaxes<Isa, kType>;
     kernels.microscale[kType] = microscale_row_of<Isa, kType>;
     kernels.silu_mul[kType] = silu_mul<Isa, kType, kType>;

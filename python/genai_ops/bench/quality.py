@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from genai_ops.nn import Fp8Experts, QuantizedLinear
+from genai_ops.nn import QuantizedExperts, QuantizedLinear
 
 _WINDOWS_FOR_LAYERS = 4  # Their errors settle quickly, and cost a third of the time.
 
@@ -87,5 +87,5 @@ def _counterparts(model: nn.Module, reference: nn.Module | None) -> dict[str, nn
     return {
         name: theirs[name]
         for name, layer in model.named_modules()
-        if isinstance(layer, QuantizedLinear | Fp8Experts) and name in theirs
+        if isinstance(layer, QuantizedLinear | QuantizedExperts) and name in theirs
     }

@@ -12,7 +12,7 @@ from genai_ops.checkpoints import words
 from genai_ops.checkpoints.compressed_config import MIXED_FORMATS
 from genai_ops.checkpoints.names import Names
 from genai_ops.checkpoints.schemes import CAP_KEY, FLOATS_KEY, kind_of
-from genai_ops.nn.experts import is_fused_experts
+from genai_ops.nn.expert_kinds import Kind, kind_of as kind_of_experts
 from genai_ops.ops.codes import joined_nibbles, split_nibbles
 from genai_ops.weights.recipes import FORMATS, Block, QuantizedWeight
 
@@ -94,6 +94,8 @@ class Description:
         self.ignored: list[str] = []
         self.caps: set[float | None] = set()
         self.floats: dict[str, dict[str, Any]] = {}
+        self.experts: set[str] = set()
+        """Those that are quantized, and stored one by one."""
         self.unreadable: list[str] = []
         """Why transformers cannot read the checkpoint."""
 
@@ -115,26 +117,24 @@ class Description:
         fixed = {} if input_scale is None else {"input_scale": input_scale.item()}
         self.floats[self.names.in_a_checkpoint(weight)] = {"recipe": recipe} | fixed
 
-    def add_experts(self, path: str, recipe: str) -> None:
-        if FORMATS[recipe].is_blocked:
-            self.unreadable.append(f"it does not apply block scales to experts such as {path}")
-        elif not self.names.spelling_of(path):
+    def add_experts(self, path: str, kind: Kind, recipe: str) -> None:
+        self.experts.add(path)
+        row = FORMATS[recipe]
+        if not self.names.spelling_of(path, kind):
             self.unreadable.append(f"it reads experts such as {path} only as one float tensor")
+        elif kind.takes_routing and row.is_blocked and not row.is_mixed:
+            self.unreadable.append(f"it does not apply block scales to experts such as {path}")
 
     def warn(self, caller: str, model: Any) -> None:
-        from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION as patched
-
-        for kind in sorted({type(each).__name__ for each in model.modules()} & patched.keys()):
-            methods: Any = patched[kind]["quantization_methods"]
-            if "compressed-tensors" in methods:
-                self.unreadable.append(f"it wants each expert of {kind} as a layer of its own")
         kinds = [json.loads(scheme)["weights"] for scheme in self.layers]
-        if any((each["type"], each["num_bits"]) != ("float", 8) for each in kinds):
-            self.unreadable += [
-                f"it takes the float experts of {path} for packed ones"
-                for path, module in model.named_modules()
-                if is_fused_experts(module) and self.names.spelling_of(path)
-            ]
+        is_fp8 = all((each["type"], each["num_bits"]) == ("float", 8) for each in kinds)
+        for path, module in model.named_modules() if kinds else ():
+            if path in self.experts or not (kind := kind_of_experts(module)):
+                continue
+            if not kind.takes_routing:
+                self.unreadable.append(f"it wants each expert of {path} as a layer of its own")
+            elif not is_fp8 and self.names.spelling_of(path, kind):
+                self.unreadable.append(f"it takes the float experts of {path} for packed ones")
         quantized = [name for names in self.layers.values() for name in names]
         for target in self.names.split_weights() if quantized else ():
             if not any(name.endswith(target.removesuffix(".weight")) for name in quantized):

@@ -86,15 +86,17 @@ class Load:
         if not all(step and len(step.weights) == len(step.inputs) for step in steps):
             return "the checkpoint holds it as floats"
         if not is_linear(layer):
-            is_direct = is_fused_experts(layer) and all(step and step.experts for step in steps)
-            kinds = {each.scheme.kind for step in steps if step for each in step.weights}
-            return "" if is_direct and kinds == {"float"} else "no grouped GEMM runs these experts"
-        if layer in self.selection.readers or not is_plain(layer):
+            if not is_fused_experts(layer):
+                return self.selection.why_float(layer)
+            if any(step and step.converter for step in steps):
+                return "transformers rearranges its weights as it loads them"
+        elif layer in self.selection.readers or not is_plain(layer):
             return self.selection.why_float(layer)
         weights = [each for step in steps if step for each in step.weights]
         if mixed := [each for each in weights if isinstance(each, StoredMixedWeight)]:
             unit = core.MIXED_BLOCK_UNIT
-            return f"in_features is not a multiple of {unit}" if mixed[0].block % unit else ""
+            is_unfit = any(each.block % unit for each in mixed)
+            return f"in_features is not a multiple of {unit}" if is_unfit else ""
         return "its codes are stored transposed" if is_conv1d(layer) else ""
 
     def _is_skipped(self, weight: str) -> bool:
@@ -128,7 +130,7 @@ class Load:
 
         def is_to_quantize(name: str) -> bool:
             path, _, part = name.rpartition(".")
-            return path in self.stream.recipes and part != "bias" and name not in tied
+            return path in self.stream.recipes and not part.endswith("bias") and name not in tied
 
         return {
             first: step
@@ -192,14 +194,12 @@ class Load:
         for path, fixed in self.fixed_scales.items():
             layer = model.get_submodule(path)
             layer.input_scale = layer.weight_scale.new_tensor([fixed])
+        layers = [
+            path for path in self.stream.recipes if hasattr(model.get_submodule(path), "input_scale")
+        ]
         if self.stream.will_refit:
-            self._refit(input_moments(self.caller, model, self.stream.recipes, batches))
+            self._refit(input_moments(self.caller, model, layers, batches))
         elif recipe and batches is not None:
-            layers = [
-                path
-                for path in self.stream.recipes
-                if hasattr(model.get_submodule(path), "input_scale")
-            ]
             for path, scale in input_scales(self.caller, model, layers, recipe, batches).items():
                 model.get_submodule(path).input_scale = scale
         if (activations := self.config.activations) and (not recipe or FORMATS[recipe].bits == 4):

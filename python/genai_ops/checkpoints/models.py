@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from genai_ops.checkpoints.save import save_model
-from genai_ops.nn import Fp8Experts, QuantizedLinear
+from genai_ops.nn import QuantizedExperts, QuantizedLinear
 from genai_ops.nn.calibration import Batches
 from genai_ops.nn.convert import is_quantized, quantized_elements, replace_layers
 
@@ -25,9 +25,9 @@ def quantize_model(
 ) -> Model:
     """Replace the model's linear layers with `QuantizedLinear`, in place. Returns the model.
 
-    An FP8 recipe gives `Fp8Linear`, and turns a transformers model's fused experts into
-    `Fp8Experts`. Every layer is checked before any is replaced. `skipped_layers` says which stay
-    float, and why.
+    A transformers model's experts become `QuantizedExperts`. An FP8 recipe gives the subclasses
+    `Fp8Linear` and `Fp8Experts`. Every layer is checked before any is replaced. `skipped_layers`
+    says which stay float, and why.
 
     Args:
         skip: Each entry matches whole parts of a layer's dotted name, and may hold `*` and `?`, as
@@ -125,7 +125,7 @@ def _untie_quantized_layers(model: Any) -> None:
         name: source
         for name, source in tied.items()
         if not any(
-            isinstance(model.get_submodule(each.rpartition(".")[0]), QuantizedLinear | Fp8Experts)
+            isinstance(model.get_submodule(each.rpartition(".")[0]), QuantizedLinear | QuantizedExperts)
             for each in (name, source)
         )
     }

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from genai_ops.nn.experts import PROJECTIONS, Fp8Experts
+from genai_ops.nn.expert_kinds import Kind
+from genai_ops.nn.experts import PROJECTIONS, QuantizedExperts
 from genai_ops.nn.linear import QuantizedLinear
 
 SPELLINGS = (PROJECTIONS, ("w1", "w3", "w2"), ("fc1", "fc3", "fc2"))
@@ -28,7 +29,7 @@ class Names:
         for path, module in modules.items():
             own = [*module._parameters, *module._buffers]
             own += ["weight"] * isinstance(module, QuantizedLinear)
-            own += ["gate_up_proj", "down_proj"] * isinstance(module, Fp8Experts)
+            own += module.kind.parameters if isinstance(module, QuantizedExperts) else []
             self._tensors.update(f"{path}.{name}".lstrip(".") for name in own)
         patterns = " ".join(one for each in self._converters for one in each.source_patterns)
         self.projections = SPELLINGS[".w1." in patterns]
@@ -77,10 +78,12 @@ class Names:
             and each.source_patterns[0].endswith(".weight")
         ]
 
-    def spelling_of(self, experts: str) -> tuple[str, ...] | None:
-        """The projections' names, if transformers reads these experts one by one."""
+    def spelling_of(self, experts: str, kind: Kind) -> tuple[str, ...] | None:
+        """The names of PROJECTIONS, if transformers reads these experts one by one."""
+        if not kind.takes_routing:  # For a quantized checkpoint, it makes a layer of each.
+            return PROJECTIONS
         for spelling in SPELLINGS:
-            stored = self.in_a_checkpoint(f"{experts}.0.{spelling[0]}.weight")
-            if self.route(stored)[0] == f"{experts}.gate_up_proj":
+            stored = self.in_a_checkpoint(f"{experts}.0.{spelling[1]}.weight")
+            if self.route(stored)[0] == f"{experts}.{next(iter(kind.stacks))}":
                 return spelling
         return None

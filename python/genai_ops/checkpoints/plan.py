@@ -15,8 +15,9 @@ from genai_ops.checkpoints.mixed_weights import as_a_float_weight, reader_of
 from genai_ops.checkpoints.names import SPELLINGS, Names
 from genai_ops.checkpoints.schemes import LayerName, Scheme, Schemes
 from genai_ops.checkpoints.sources import Experts, Rearranged, Source, StoredFloats
+from genai_ops.checkpoints.stacks import BLOCKS, Fp8Stack, Mxfp4Stack, StoredStack
 from genai_ops.checkpoints.weights import StoredWeight, scale_name
-from genai_ops.nn.experts import is_fused_experts
+from genai_ops.nn.expert_kinds import PROJECTIONS, is_fused_experts, kind_of
 from genai_ops.nn.floats import is_conv1d
 from genai_ops.runtime.files import BadFileError
 
@@ -73,7 +74,7 @@ class Plan:
         """By the first tensor that each fills."""
         self.unused = set(tensors.entries)
         for stored in sorted(tensors.entries, key=dot_natural_key):
-            if not self._add_as_an_expert(stored):
+            if not self._add_as_an_expert(stored) and not self._add_as_a_stack(stored):
                 self._add(stored)
         for step in self.steps.values():
             self.unused -= {*step.inputs, *(name for each in step.weights for name in each.names)}
@@ -116,25 +117,42 @@ class Plan:
 
     def _add_as_an_expert(self, stored: str) -> bool:
         match = _OF_AN_EXPERT.fullmatch(self.names.in_the_model(as_a_float_weight(stored)))
-        if (
-            not match
-            or match[1] not in self.modules
-            or not is_fused_experts(self.modules[match[1]])
-        ):
+        if not match or match[1] not in self.modules:
             return False
-        place = next((each.index(match[3]) for each in SPELLINGS if match[3] in each), None)
-        stack, projections = ("down_proj", 1) if place == 2 else ("gate_up_proj", 2)
-        count, rows, depth = self.wanted[name := f"{match[1]}.{stack}"].shape
-        if place is None or int(match[2]) >= count:
+        if not (kind := kind_of(self.modules[match[1]])):
+            return False
+        own = next((PROJECTIONS[each.index(match[3])] for each in SPELLINGS if match[3] in each), "")
+        stack = next((stack for stack, names in kind.stacks.items() if own in names), "")
+        if not stack or int(match[2]) >= len(whole := self.wanted[name := f"{match[1]}.{stack}"]):
             return True
-        source = self._source(stored, match[0])
-        self._require_shape(stored, source, (rows // projections, depth))
-        empty = [[""] * count for _ in range(projections)]
+        source, place = self._source(stored, match[0]), kind.stacks[stack].index(own)
+        self._require_shape(stored, source, kind.shape_of(stack, whole.shape))
+        empty = [[""] * len(whole) for _ in kind.stacks[stack]]
         step = self.steps.setdefault(name, Step([name], {}, experts=empty))
-        if step.experts is None or step.experts[place % 2][int(match[2])]:
+        if step.experts is None or step.experts[place][int(match[2])]:
             raise self.tensors.error(stored, f"is another name for a part of {name}")
         step.inputs[stored] = source
-        step.experts[place % 2][int(match[2])] = stored
+        step.experts[place][int(match[2])] = stored
+        return True
+
+    def _add_as_a_stack(self, stored: str) -> bool:
+        layer = stored.removesuffix(BLOCKS)
+        if not self.scheme_of or (layer == stored and not self.tensors.entries[stored].is_fp8):
+            return False
+        name, converter, _ = self.names.route(layer)
+        path, _, stack = name.rpartition(".")
+        kind = kind_of(self.modules[path]) if path in self.modules else None
+        if converter or not kind or stack not in kind.stacks:
+            return False
+        scheme = self.scheme_of(LayerName(layer, name, self.modules[path]))
+        if not scheme or scheme.kind != ("float" if layer == stored else "mxfp4"):
+            raise self.tensors.error(stored, "is quantized, but config.json gives it no such scheme")
+        if name in self.steps:
+            raise self.tensors.error(stored, f"is another name for {min(self.steps[name].inputs)}")
+        reader = Fp8Stack if layer == stored else Mxfp4Stack
+        source: StoredStack
+        source = reader(self.tensors, layer, scheme, kind, stack, tuple(self.wanted[name].shape))
+        self.steps[name] = Step([name], {stored: source})
         return True
 
     def _require_every_expert(self, step: Step) -> None:
@@ -142,7 +160,7 @@ class Plan:
             if "" in part:
                 home, _, projection, _ = (other := min(step.inputs)).rsplit(".", 3)
                 spelling = next(each for each in SPELLINGS if projection in each)
-                name = spelling[2 if step.names[0].endswith("down_proj") else place]
+                name = spelling[place] if len(step.experts or ()) > 1 else projection
                 folder = self.tensors.entries[other].path.parent
                 raise BadFileError(f"{folder}: {home}.{part.index('')}.{name}.weight is missing")
 

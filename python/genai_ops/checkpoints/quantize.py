@@ -22,7 +22,8 @@ from genai_ops.checkpoints.plan import UNUSED_KEY, Plan
 from genai_ops.checkpoints.shards import DEFAULT_SHARD_BYTES, Spec, write_shards
 from genai_ops.checkpoints.sources import Experts, Source, as_floats
 from genai_ops.checkpoints.streaming import weight_names
-from genai_ops.nn.experts import recipe_for_experts
+from genai_ops.nn.expert_kinds import PROJECTIONS, Kind, kind_of
+from genai_ops.nn.expert_weights import recipe_for_experts
 from genai_ops.nn.floats import is_conv1d, is_linear
 from genai_ops.nn.linear import check_weight
 from genai_ops.nn.selection import Selection
@@ -144,6 +145,7 @@ class _Layer:
     place: tuple[int, int] | None = None
     """Its projection and its expert, if that tensor is a stack."""
     is_transposed: bool = False
+    kind: Kind = Kind()
 
 
 class _Conversion:
@@ -193,16 +195,23 @@ class _Conversion:
         elif is_conv1d(module) and FORMATS[recipe].is_mixed:
             self.description.add_transposed(path)
             yield _Layer(path, module.weight.shape[::-1], recipe, weights[0], is_transposed=True)
-        elif is_conv1d(module) or not (spelling := self.names.spelling_of(path)):
+        elif not (kind := kind_of(module)) or (
+            FORMATS[recipe].is_fp8 and not self.names.spelling_of(path, kind)
+        ):
             self.description.add_as_floats(weights[0], recipe, self.input_scales.get(path))
         else:
-            (count, width, inner), recipe = module.down_proj.shape, recipe_for_experts(recipe)
-            self.description.add_experts(path, recipe)
-            for place, projection in enumerate(spelling):
-                shape = (width, inner) if place == 2 else (inner, width)
-                for index in range(count):
-                    name = f"{path}.{index}.{projection}"
-                    yield _Layer(name, shape, recipe, weights[place // 2], (place % 2, index))
+            yield from self._experts_of(path, module, kind, recipe_for_experts(recipe))
+
+    def _experts_of(self, path: str, module: nn.Module, kind: Kind, recipe: str) -> Iterator[_Layer]:
+        self.description.add_experts(path, kind, recipe)
+        spelling = self.names.spelling_of(path, kind) or PROJECTIONS
+        for stack, projections in kind.stacks.items():
+            whole = getattr(module, stack).shape
+            shape, weight = kind.shape_of(stack, whole), f"{path}.{stack}"
+            for place, projection in enumerate(projections):
+                stored = spelling[PROJECTIONS.index(projection)]
+                for index in range(whole[0]):
+                    yield _Layer(f"{path}.{index}.{stored}", shape, recipe, weight, (place, index), kind=kind)
 
     def _specs(self) -> Iterator[tuple[str, Spec]]:
         for name in self.copies:
@@ -250,7 +259,7 @@ class _Conversion:
         source = self._source(layer.weight)
         if layer.place:
             whole = self.plan.wanted[layer.weight].shape
-            stack = Experts.of(source, whole[1] // layer.shape[0], whole)
+            stack = Experts.of(source, layer.kind, layer.weight.rpartition(".")[2], whole)
             source = stack.parts[layer.place[0]][layer.place[1]]
         if layer.is_transposed:
             weight = self._read(source, layer.shape[::-1]).T.contiguous()

@@ -158,7 +158,7 @@ class GenAIOpsQuantizer(HfQuantizer):
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         path, _, part = param_name.rpartition(".")
-        if self._load and path in self._load.stream.recipes and part != "bias":
+        if self._load and path in self._load.stream.recipes and not part.endswith("bias"):
             return self._load.element_size(param_name)
         return param.element_size()
 

@@ -1,9 +1,10 @@
-"""Writes a model as compressed-tensors."""
+"""Writes a model as compressed-tensors, or gpt-oss in its own format."""
 
 import copy
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,14 @@ from genai_ops.checkpoints.folders import drafted
 from genai_ops.checkpoints.names import Names
 from genai_ops.checkpoints.schemes import CAP_KEY, FLOATS_KEY, remove_quantization
 from genai_ops.checkpoints.shards import DEFAULT_SHARD_BYTES, Spec, write_shards
+from genai_ops.checkpoints.stacks import BLOCKS, SCALES
 from genai_ops.nn.convert import is_quantized, is_sharded
-from genai_ops.nn.experts import PROJECTIONS, Fp8Experts, Projection
+from genai_ops.nn.expert_kinds import Kind
+from genai_ops.nn.expert_weights import ExpertWeights
+from genai_ops.nn.experts import PROJECTIONS, QuantizedExperts, is_fused_experts
 from genai_ops.nn.linear import QuantizedLinear
 from genai_ops.runtime.tensors import require_dense
-from genai_ops.weights.recipes import INPUT_SCALES, QuantizedWeight
+from genai_ops.weights.recipes import FORMATS, INPUT_SCALES, QuantizedWeight
 
 
 def save_model(
@@ -62,6 +66,16 @@ def save_with_files(
     contents.description.warn("save_model", model)
 
 
+def _is_as_gpt_oss(model: Any) -> bool:
+    """Whether its published format holds it: all the experts are MXFP4, and nothing else is."""
+    return model.config.model_type == "gpt_oss" and not any(
+        isinstance(each, QuantizedLinear)
+        or is_fused_experts(each)
+        or (isinstance(each, ExpertWeights) and each._format is not FORMATS["mxfp4"])
+        for each in model.modules()
+    )
+
+
 class _Contents:
     """`config` describes what `tensors` has given."""
 
@@ -69,6 +83,7 @@ class _Contents:
         self.model, self.names = model, Names(model)
         self.description, self.is_tied = Description(self.names), False
         self._stored: dict[str, str] = {}
+        self._is_as_gpt_oss = _is_as_gpt_oss(model)
 
     def _of_a_weight(self, path: str, weight: QuantizedWeight) -> Iterator[tuple[str, Tensor]]:
         stored = self.description.stored_as(path)
@@ -76,31 +91,46 @@ class _Contents:
             self._stored[name] = stored + name.removeprefix(path)
             yield name, tensor
 
-    def _of_experts(self, path: str, module: Fp8Experts) -> Iterator[tuple[str, Tensor]]:
-        projections: list[Projection] = [getattr(module, name) for name in PROJECTIONS]
-        spelling, experts = self.names.spelling_of(path), range(module.num_experts)
-        is_dynamic = all(
-            getattr(each, name) is None for each in projections for name in INPUT_SCALES
+    def _of_experts(self, path: str, module: QuantizedExperts) -> Iterator[tuple[str, Tensor]]:
+        kind, projections = module.kind, dict(module.named_children())
+        spelling = self.names.spelling_of(path, kind)
+        is_dynamic_fp8 = all(
+            each._format.is_fp8 and getattr(each, name) is None
+            for each in module.projections()
+            for name in INPUT_SCALES
         )
-        if not spelling and is_dynamic:
-            self.description.add_as_floats(f"{path}.gate_up_proj", projections[0].recipe, None)
-            for name, parts in (("gate_up_proj", projections[:2]), ("down_proj", projections[2:])):
-                stack = [
-                    torch.cat(
-                        [each.of_expert(index).dequantize(self.model.dtype) for each in parts]
-                    )
-                    for index in experts
-                ]
-                yield f"{path}.{name}", torch.stack(stack)
-            return
-        self.description.add_experts(path, projections[0].recipe)
-        for index in experts:
-            for projection, stored in zip(projections, spelling or PROJECTIONS, strict=True):
-                weight = projection.of_expert(index)
-                yield from self._of_a_weight(f"{path}.{index}.{stored}", weight)
+        recipes = {each.recipe for each in module.projections()}
+        for stack, names in kind.stacks.items():
+            parts: list[Any] = [projections[name] for name in names]
+            if self._is_as_gpt_oss:
+                yield from self._as_gpt_oss(f"{path}.{stack}", kind, parts)
+            elif not spelling and is_dynamic_fp8 and len(recipes) == 1:
+                if stack != "down_proj":
+                    self.description.add_as_floats(f"{path}.{stack}", parts[0].recipe, None)
+                floats = [each.dequantize(self.model.dtype) for each in parts]
+                yield f"{path}.{stack}", kind.joined(floats)
+            else:
+                self.description.add_experts(path, kind, parts[0].recipe)
+                for name, part in zip(names, parts, strict=True):
+                    stored = (spelling or PROJECTIONS)[PROJECTIONS.index(name)]
+                    for index in range(module.num_experts):
+                        yield from self._of_a_weight(f"{path}.{index}.{stored}", part.of_expert(index))
+            if kind.has_bias:
+                yield f"{path}.{stack}_bias", kind.joined([each.bias for each in parts])
+            elif any(each.bias is not None for each in parts):
+                raise ValueError(f"save_model: {path} has a bias, and the model's experts have none")
+        for name, child in projections.items():
+            if name not in PROJECTIONS:
+                yield from self._of_module(f"{path}.{name}", child)
+
+    def _as_gpt_oss(self, name: str, kind: Kind, parts: list[Any]) -> Iterator[tuple[str, Tensor]]:
+        untransposed = replace(kind, is_transposed=False)
+        scales = untransposed.joined([each.weight_scale for each in parts])
+        yield name + SCALES, scales
+        yield name + BLOCKS, untransposed.joined([each.weight for each in parts]).view(*scales.shape, -1)
 
     def _of_module(self, path: str, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-        if isinstance(module, Fp8Experts):
+        if isinstance(module, QuantizedExperts):
             yield from self._of_experts(path, module)
             return
         own: dict[str, Any] = {}
@@ -145,4 +175,7 @@ class _Contents:
         for key in (CAP_KEY, FLOATS_KEY, "_is_quantized"):
             vars(config).pop(key, None)
         vars(config).update(self.description.config_entries(not self.model.can_generate()))
+        if self._is_as_gpt_oss:
+            floats = list(dict.fromkeys(self.description.ignored))
+            config.quantization_config = {"quant_method": "mxfp4", "modules_to_not_convert": floats}
         return config

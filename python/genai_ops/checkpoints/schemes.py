@@ -81,6 +81,12 @@ def _quark(config: Config) -> Schemes:
     return lambda layer: next(schemes[each] for each in schemes if fnmatchcase(layer, each))
 
 
+def _gpt_oss(_: Config) -> Schemes:
+    """Only the experts' stacks are quantized."""
+    scheme = mixed_scheme("mxfp4", "gpt-oss", FORMATS["mxfp4"].block[1])
+    return lambda layer: scheme if ".experts." in layer else None
+
+
 _FORMATS = {
     "compressed-tensors": compressed_tensors,
     "sparseml": compressed_tensors,
@@ -90,6 +96,7 @@ _FORMATS = {
     "quark": _quark,
     "gptq": gptq,
     "awq": awq,
+    "mxfp4": _gpt_oss,
 }
 METHODS = tuple(_FORMATS)
 

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from genai_ops.checkpoints.files import Tensors
+from genai_ops.checkpoints.stacks import StoredStack
 from genai_ops.checkpoints.weights import StoredWeight, read_share
+from genai_ops.nn.expert_kinds import Kind
 from genai_ops.nn.shares import Share
 from genai_ops.ops.linear import per_element
 from genai_ops.weights.recipes import QuantizedWeight
@@ -38,37 +40,66 @@ class StoredFloats:
 
 @dataclass
 class _InAStack:
-    stack: Any
+    source: Any
+    kind: Kind
     expert: int
-    first_row: int
+    place: int
+    rows: int
+    """Of the projection."""
+    step: int
+    """2 if its rows alternate with another's."""
 
-    def read(self, share: Share) -> Tensor:
-        return self.stack.read(share.in_a_stack(self.expert, self.first_row))[0]
+    def read(self, share: Share) -> Value:
+        if isinstance(self.source, StoredStack):
+            weight = self.source.projection(self.expert, self.place)
+            return share.of_a_weight(self.source.codes, weight)
+        first = self.place * self.rows if self.step == 1 else 0
+        rows = tuple(
+            range(first + self.step * run.start, first + self.step * run.stop)
+            for run in share.runs[0]
+        )
+        own = Share((rows, share.runs[1]), share.groups)
+        own = own.T if self.kind.is_transposed else own
+        expert = (range(self.expert, self.expert + 1),)
+        part = self.source.read(Share((expert, *own.runs), ((), *own.groups)))[0]
+        part = part.T if self.kind.is_transposed else part
+        return part[self.place % self.step :: self.step].contiguous()
 
 
 @dataclass
 class Experts:
-    """A stack of the model's, from one tensor for each of its projections and experts."""
+    """A stack of the model's, as an [N, K] for each of its projections and experts."""
 
     parts: list[list[Source]]
 
     @classmethod
-    def of(cls, source: Source, projections: int, shape: torch.Size) -> "Experts":
+    def of(cls, source: Source, kind: Kind, stack: str, shape: torch.Size) -> "Experts":
         if isinstance(source, cls):
             return source
-        firsts = range(0, shape[1], shape[1] // projections)
-        return cls([[_InAStack(source, each, row) for each in range(shape[0])] for row in firsts])
+        count, rows = len(kind.stacks[stack]), kind.shape_of(stack, shape)[0]
+        step = 1 if kind.is_concatenated else count
+        return cls(
+            [
+                [_InAStack(source, kind, each, place, rows, step) for each in range(shape[0])]
+                for place in range(count)
+            ]
+        )
 
-    def shares(self, share: Share, rows: int) -> list[tuple[list[Source], Share]]:
+    def shares(self, kind: Kind, stack: Tensor) -> Iterator[tuple[list[Source], Share]]:
         """For each projection, the experts that the rank holds, and its share of each."""
-        step = rows // len(self.parts)
-        return [
-            (
-                [part[index] for run in share.runs[0] for index in run],
-                share.of_an_expert(range(place * step, (place + 1) * step)),
+        share, count = Share.of(stack), len(self.parts)
+        own = Share(share.runs[1:], share.groups[1:])
+        own, size = own.T if kind.is_transposed else own, stack.shape[1 + kind.is_transposed] // count
+        for place, part in enumerate(self.parts):
+            first = place * size
+            rows = (
+                range(max(run.start - first, 0), min(run.stop - first, size))
+                if kind.is_concatenated
+                else range(run.start // count, run.stop // count)
+                for run in own.runs[0]
             )
-            for place, part in enumerate(self.parts)
-        ]
+            experts = [part[index] for run in share.runs[0] for index in run]
+            yield experts, Share((tuple(filter(None, rows)), own.runs[1]), own.groups)
 
 
 @dataclass

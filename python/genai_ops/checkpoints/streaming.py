@@ -7,6 +7,7 @@ initialization is written for those. Their weights take no memory.
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,8 +15,11 @@ from torch import Tensor, nn
 
 from genai_ops.checkpoints.mixed_weights import StoredMixedWeight
 from genai_ops.checkpoints.sources import Experts, Source, Value, as_floats
-from genai_ops.nn.convert import Tally, standing_in
-from genai_ops.nn.experts import Fp8Experts, Projection, is_fused_experts, recipe_for_experts
+from genai_ops.checkpoints.stacks import StoredStack
+from genai_ops.nn.convert import Tally, standing_in, swap_in
+from genai_ops.nn.expert_kinds import Kind, kind_of
+from genai_ops.nn.expert_weights import ExpertWeights, recipe_for_experts
+from genai_ops.nn.experts import experts_type
 from genai_ops.nn.floats import is_conv1d, is_linear
 from genai_ops.nn.linear import check_weight, linear_type
 from genai_ops.nn.shares import Share
@@ -24,7 +28,7 @@ from genai_ops.weights.recipes import FORMATS, QuantizedWeight, quantize_weight
 
 
 def weight_names(path: str, module: nn.Module) -> list[str]:
-    parts = ["weight"] if is_linear(module) else ["gate_up_proj", "down_proj"]
+    parts = ["weight"] if is_linear(module) else (kind_of(module) or Kind()).stacks
     return [f"{path}.{part}" for part in parts]
 
 
@@ -68,16 +72,16 @@ class Stream:
         path, _, part = name.rpartition(".")
         module = self.model.get_submodule(path)
         like = getattr(module, part)
-        share, is_ours = Share.of(like), path in self.recipes and part != "bias"
+        share, is_ours = Share.of(like), path in self.recipes and not part.endswith("bias")
         if self.will_refit and any(share.groups):
             raise ValueError(
                 f"{self.caller}: a 4-bit or MX model cannot be calibrated over several ranks; "
                 "calibrate and save it in one process, and load that"
             )
-        if is_ours and is_fused_experts(module):
-            self._parts[name] = list(self._projections(name, source, like, device))
-        elif isinstance(source, Experts):
-            return self._stacked(name, source, like).to(device)
+        if is_ours and (kind := kind_of(module)):
+            self._parts[name] = list(self._projections(name, kind, source, like, device))
+        elif isinstance(source, Experts | StoredStack) and (kind := kind_of(module)):
+            return self._stacked(kind, Experts.of(source, kind, part, like.shape), like).to(device)
         else:
             value = source.read(share)
             if not is_ours or (isinstance(value, Tensor) and not self.recipes[path]):
@@ -107,13 +111,7 @@ class Stream:
         layer._hold_all(quantize_weight(layer.recipe, value, moments))
 
     def _floats(self, value: Value, like: Tensor) -> Tensor:
-        if isinstance(value, QuantizedWeight) and value.format.is_mixed and like.dim() == 3:
-            warnings.warn(
-                f"{self.caller}: no grouped GEMM runs {value.recipe} experts, so they are widened "
-                f"to {like.dtype}, and take as much memory as the float model's",
-                stacklevel=1,
-            )
-        elif isinstance(value, QuantizedWeight):
+        if isinstance(value, QuantizedWeight):
             warnings.warn(
                 f"{self.caller}: the quantized weights of layers that stay float are "
                 "widened; see genai_ops.skipped_layers",
@@ -121,12 +119,12 @@ class Stream:
             )
         return as_floats(value, like.dtype)
 
-    def _stacked(self, name: str, source: Experts, like: Tensor) -> Tensor:
+    def _stacked(self, kind: Kind, source: Experts, like: Tensor) -> Tensor:
         parts = [
             torch.stack([self._floats(each.read(share), like) for each in experts])
-            for experts, share in source.shares(Share.of(like), like.shape[1])
+            for experts, share in source.shares(kind, like)
         ]
-        return torch.cat(parts, 1)
+        return kind.joined(parts).contiguous()
 
     def _quantized(
         self, name: str, value: Value, recipe: str, share: Share, like: Tensor, device: Any
@@ -137,18 +135,20 @@ class Stream:
         return share.quantize(recipe, value)
 
     def _projections(
-        self, name: str, source: Source, like: Tensor, device: Any
-    ) -> Iterator[Projection]:
-        recipe = self.recipes[name.rpartition(".")[0]]
-        recipe = recipe and recipe_for_experts(recipe)
-        stack = Experts.of(source, 1 if name.endswith("down_proj") else 2, like.shape)
-        for experts, share in stack.shares(Share.of(like), like.shape[1]):
+        self, name: str, kind: Kind, source: Source, like: Tensor, device: Any
+    ) -> Iterator[ExpertWeights]:
+        path, _, stack = name.rpartition(".")
+        recipe = self.recipes[path] and recipe_for_experts(self.recipes[path])
+        for experts, share in Experts.of(source, kind, stack, like.shape).shares(kind, like):
+            if recipe and FORMATS[recipe].is_mixed:  # This refuses a cut within a block.
+                share.of_the_scales(name, FORMATS[recipe].block, kind.shape_of(stack, like.shape))
             weights = (
                 self._quantized(name, each.read(share), recipe, share, like, device)
                 for each in experts
             )
+            first = next(weights)
             try:
-                yield Projection(len(experts), weights)
+                yield experts_type(first.recipe)._weights_type(len(experts), chain([first], weights))
             except BadFileError:
                 raise
             except ValueError as error:
@@ -174,14 +174,15 @@ class Stream:
                 layer = standing_in(self._parts[names[0]], floats, _local(floats.bias))
             else:
                 projections = [each for name in names for each in self._parts[name]]
-                layer = Fp8Experts(projections, floats.act_fn).eval()
+                kind = experts_type(*(each.recipe for each in projections))
+                layer = kind._in_place_of(floats, projections).eval()
             if any(self._shares[names[0]].groups) or hasattr(floats, "_is_hooked"):
                 from genai_ops.nn.parallel import as_a_share
 
                 as_a_share(layer, floats, self._shares[names[0]])
             tally.add(floats, layer)
             for name in names_of(floats):
-                self.model.set_submodule(name, layer)
+                swap_in(self.model, name, layer)
             floats._parameters = {"bias": None}
             if wrapped and (hasattr(floats, "_is_hooked") or hasattr(floats, "_hf_hook")):
                 self._forwards[path].target = partial(type(layer).forward, layer)

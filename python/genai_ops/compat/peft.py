@@ -6,53 +6,22 @@ any other layer.
 
 import copy
 import functools
-import importlib.util
 import re
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 from torch import nn
 
-from genai_ops.nn import Fp8Experts, QuantizedLinear
+from genai_ops.compat.imports import when_imported
+from genai_ops.nn import QuantizedExperts, QuantizedLinear
 from genai_ops.nn.convert import is_quantized
 from genai_ops.nn.experts import PROJECTIONS
 
 
 def support_peft() -> None:
-    if "peft" in sys.modules and not getattr(sys.modules["peft"].__spec__, "_initializing", False):
-        _extend_peft()
-    else:
-        sys.meta_path.insert(0, _OnImport())
-
-
-class _OnImport:
-    """Waits for PEFT, which takes seconds to import."""
-
-    is_searching = False
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        if name != "peft" or self.is_searching:
-            return None
-        self.is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self.is_searching = False
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                _extend_peft()
-
-            spec.loader = copy.copy(spec.loader)
-            vars(spec.loader)["exec_module"] = exec_module
-        return spec
+    when_imported("peft", lambda _: _extend_peft())
 
 
 def _extend_peft() -> None:
@@ -88,7 +57,7 @@ def _extend_peft() -> None:
     @functools.wraps(convert)
     def convert_for_transformers(config: Any, model: Any, *args: Any, **options: Any) -> Any:
         with _as_linear_layers(model):
-            if any(isinstance(each, Fp8Experts) for each in model.modules()):
+            if any(isinstance(each, QuantizedExperts) for each in model.modules()):
                 include(config, model)  # Else "all-linear" would take in the experts.
             return convert(config, model, *args, **options)
 
@@ -118,11 +87,11 @@ def _as_linear_layers(model: nn.Module) -> Iterator[None]:
 
 
 def _exclude_projections(config: Any, model: Any) -> None:
-    """The parts of `Fp8Experts` are named like layers, but the float model has no such modules."""
+    """The parts of `QuantizedExperts` are named like layers, but the float model has no such modules."""
     homes = {
         name.rpartition(".")[2]
         for name, each in model.named_modules()
-        if isinstance(each, Fp8Experts)
+        if isinstance(each, QuantizedExperts)
     }
     names = {f"{home}.{part}" for home in homes for part in PROJECTIONS}
     if names and isinstance(excluded := getattr(config, "exclude_modules", None), str):
@@ -135,8 +104,8 @@ def _refuse_experts(config: Any, model: Any) -> None:
     """PEFT would find no such parameter, and pass over that part of an adapter."""
     targets = getattr(config, "target_parameters", None) or ()
     for name, layer in model.named_modules() if targets else ():
-        parameters = (f".{name}.{part}" for part in ("gate_up_proj", "down_proj"))
-        if isinstance(layer, Fp8Experts) and any(
+        parameters = (f".{name}.{part}" for part in ("gate_up_proj", *PROJECTIONS[1:]))
+        if isinstance(layer, QuantizedExperts) and any(
             each.endswith(f".{target}") for each in parameters for target in targets
         ):
             raise ValueError(

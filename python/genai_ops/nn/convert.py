@@ -1,6 +1,7 @@
 """Swaps a model's linear layers for quantized ones."""
 
 import logging
+import math
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from genai_ops.nn.calibration import Batches, check_calibration, input_moments, input_scales
-from genai_ops.nn.experts import Fp8Experts, Projection, is_fused_experts
+from genai_ops.nn.expert_weights import ExpertWeights
+from genai_ops.nn.experts import QuantizedExperts, experts_type, is_fused_experts
 from genai_ops.nn.floats import is_conv1d, is_linear, matrix_of
 from genai_ops.nn.linear import QuantizedLinear, check_weight, linear_type
 from genai_ops.nn.migration import accept_floats
@@ -55,11 +57,22 @@ def replace_layers(
         layer = converted(floats, recipe, moments.pop(names[0], None))
         if isinstance(layer, QuantizedLinear):
             layer.input_scale, layer.activations = scales.get(names[0]), activations
+        elif activations and FORMATS[recipe].bits == 4:
+            set_activations(caller, layer, activations)
         tally.add(floats, layer)
         for name in names:
-            model.set_submodule(name, layer)
+            swap_in(model, name, layer)
     record(model, skipped)
     tally.report(len(skipped))
+
+
+def swap_in(model: nn.Module, name: str, layer: nn.Module) -> None:
+    parent = model.get_submodule(name.rpartition(".")[0])
+    if isinstance(layer, QuantizedExperts) and type(parent).__name__ == "Llama4TextMoe":
+        from genai_ops.nn.llama4 import Llama4TextMoe
+
+        parent.__class__ = Llama4TextMoe
+    model.set_submodule(name, layer)
 
 
 def _chosen(
@@ -80,7 +93,7 @@ def names_to_convert(
 
 def _check(caller: str, name: str, layer: nn.Module) -> None:
     for part, weight in layer.named_parameters():
-        if part != "bias":
+        if not part.endswith("bias") and (is_linear(layer) or "." not in part):
             check_weight(caller, f"{name}.{part}", weight.detach())
     require_own_memory(caller, layer, f"{name}.")
     if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
@@ -92,7 +105,7 @@ def _check(caller: str, name: str, layer: nn.Module) -> None:
 
 def converted(layer: nn.Module, recipe: str, moments: Tensor | None = None) -> nn.Module:
     if is_fused_experts(layer):
-        return Fp8Experts.from_float(layer, recipe)
+        return experts_type(recipe).from_float(layer, recipe)
     weight = quantize_weight(recipe, matrix_of(layer).contiguous(), moments)
     return standing_in(linear_type(recipe)._holding(weight, None), layer, layer.bias)
 
@@ -111,12 +124,12 @@ def standing_in(layer: QuantizedLinear, floats: Any, bias: Any) -> QuantizedLine
 
 
 def is_quantized(module: nn.Module) -> bool:
-    return any(isinstance(child, QuantizedLinear | Fp8Experts) for child in module.modules())
+    return any(isinstance(child, QuantizedLinear | QuantizedExperts) for child in module.modules())
 
 
 def set_activations(caller: str, model: nn.Module, activations: str) -> None:
     """For a model that is quantized already. Only its 4-bit layers have a choice."""
-    layers = [each for each in model.modules() if isinstance(each, QuantizedLinear)]
+    layers = [each for each in model.modules() if isinstance(each, QuantizedLinear | ExpertWeights)]
     of_4_bits = [each for each in layers if each._format.bits == 4]
     for layer in of_4_bits or layers:
         check_activations(caller, layer.recipe, activations)
@@ -126,7 +139,7 @@ def set_activations(caller: str, model: nn.Module, activations: str) -> None:
 
 def is_sharded(layer: nn.Module) -> bool:
     """Whether it is one rank's part of a quantized layer, as nn/parallel.py makes them."""
-    is_ours = isinstance(layer, QuantizedLinear | Fp8Experts)
+    is_ours = isinstance(layer, QuantizedLinear | QuantizedExperts)
     return is_ours and bool(vars(layer).keys() & {"mesh", "share"})
 
 
@@ -135,14 +148,13 @@ def quantized_elements(model: nn.Module) -> int:
     return sum(
         getattr(each, "whole_elements", 0) or _own_elements(each)
         for each in model.modules()
-        if isinstance(each, QuantizedLinear | Fp8Experts)
+        if isinstance(each, QuantizedLinear | QuantizedExperts)
     )
 
 
 def _own_elements(layer: nn.Module) -> int:
-    if isinstance(layer, QuantizedLinear):
-        return layer.in_features * layer.out_features
-    return sum(each.weight.numel() for each in layer.children() if isinstance(each, Projection))
+    held = (each for each in layer.modules() if isinstance(each, QuantizedLinear | ExpertWeights))
+    return sum(math.prod(each._stack) * each.in_features * each.out_features for each in held)
 
 
 def in_units(size: float) -> str:

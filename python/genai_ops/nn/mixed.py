@@ -27,14 +27,14 @@ def buffers_of(weight: QuantizedWeight) -> dict[str, Tensor | None]:
     return dict(zip(BUFFERS, buffers, strict=True))
 
 
-def plain_parts(layer: Any) -> dict[str, Any]:
+def plain_parts(layer: Any, expert: Any = ...) -> dict[str, Any]:
     """Copies, as fields of a `QuantizedWeight`."""
     n, zero_point = layer.out_features, layer.packed_zero_point
     return {
-        "scale": from_panels(layer.packed_scale, n, layer._format.scale),
-        "zero_point": None if zero_point is None else from_panels(zero_point, n),
-        "global_scale": None if layer.global_scale is None else layer.global_scale.clone(),
-        "order": None if layer.order is None else layer.order.clone(),
+        "scale": from_panels(layer.packed_scale[expert], n, layer._format.scale),
+        "zero_point": None if zero_point is None else from_panels(zero_point[expert], n),
+        "global_scale": None if layer.global_scale is None else layer.global_scale[expert].clone(),
+        "order": None if layer.order is None else layer.order[expert].clone(),
     }
 
 
@@ -72,7 +72,7 @@ def checked(layer: Any, state: dict[str, Any], prefix: str, assign: bool) -> dic
         loading.require_own_memory("", layer, prefix)
     for name, value in given.items():
         shape, dtypes = forms[name]
-        loading.check_tensor(prefix + name, value, shape, layer.packed_weight, assign)
+        loading.check_tensor(prefix + name, value, (*layer._stack, *shape), layer.packed_weight, assign)
         if value.dtype not in dtypes:
             raise TypeError(
                 f"{prefix}{name} has dtype {value.dtype}, but the {layer.recipe} recipe needs "
@@ -86,11 +86,12 @@ def checked(layer: Any, state: dict[str, Any], prefix: str, assign: bool) -> dic
 def _check_values(prefix: str, name: str, value: Tensor) -> None:
     if name == "weight_zero_point" and ((value < -8) | (value > 7)).any():
         raise ValueError(f"{prefix}{name} has values outside -8 to 7")
-    if name == "weight_global_scale" and not 0 < value.reciprocal().item() < math.inf:
-        raise ValueError(f"{prefix}{name} is {value.item()}, but must be positive and finite")
+    for each in value.flatten() if name == "weight_global_scale" else ():
+        if not 0 < each.reciprocal().item() < math.inf:
+            raise ValueError(f"{prefix}{name} is {each.item()}, but must be positive and finite")
     if name == "input_order":
-        indices = torch.arange(len(value), dtype=value.dtype, device=value.device)
-        if not torch.equal(value.sort().values, indices):
+        indices = torch.arange(value.shape[-1], dtype=value.dtype, device=value.device)
+        if (value.sort().values != indices).any():
             raise ValueError(f"{prefix}{name} must hold each input feature's index once")
 
 

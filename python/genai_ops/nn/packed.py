@@ -18,6 +18,9 @@ from genai_ops.runtime.dtypes import FP8_DTYPES
 from genai_ops.weights.packing import best_layout, pack, unpack, without_casting
 from genai_ops.weights.recipes import BLOCK, INPUT_SCALES, PARTS, Format, QuantizedWeight, format_of
 
+REFUSED = object()
+"""In a state dict, in place of a module's weight: its parent has found a fault, so it loads nothing."""
+
 
 class PackedModule(nn.Module):
     packed_weight: Tensor
@@ -31,6 +34,8 @@ class PackedModule(nn.Module):
     activations: str | None = None
     """With "int8", it multiplies a 4-bit weight in integers. None is the recipe's own."""
     _format: Format
+    _stack: tuple[int, ...] = ()
+    """The sizes before N and K: none, or the count of experts."""
     float_dtype: torch.dtype | None = None
     """That of the layer that this one replaced in a model, as casts have changed it since."""
     was_transposed = False
@@ -155,6 +160,8 @@ class PackedModule(nn.Module):
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
         _, missing_keys, unexpected_keys, error_msgs = rest
+        if state_dict.get(prefix + "weight") is REFUSED:
+            return
         assign, keys = local_metadata.get("assign_to_params_buffers", False), self._keys
         try:
             given = self._checked(state_dict, prefix, assign)
@@ -224,9 +231,11 @@ class PackedModule(nn.Module):
         adopts = row.quantizes_input and prefix + "weight" in state_dict
         names = [*self._keys, *(INPUT_SCALES if adopts else ())]
         wanted = {
-            name: shapes.get(name, (1,)) for name in names if not (row.is_mixed and name in PARTS)
+            name: (*self._stack * (name != "input_scale_ub"), *shapes.get(name, (1,)))
+            for name in names
+            if not (row.is_mixed and name in PARTS)
         }
-        dtypes = FP8_DTYPES if row.is_fp8 else (row.element,)
+        dtypes = FP8_DTYPES if row.is_fp8 and not self._stack else (row.element,)
         given = loading.checked_weight(self._name, self, state_dict, prefix, wanted, dtypes, assign)
         if row.is_mixed:
             given |= mixed.checked(self, state_dict, prefix, assign)

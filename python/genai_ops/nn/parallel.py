@@ -11,14 +11,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
-from genai_ops.nn.experts import Fp8Experts
+from genai_ops.nn.expert_parallel import ExpertParallel
+from genai_ops.nn.experts import Fp8Experts, QuantizedExperts
 from genai_ops.nn.linear import Fp8Linear, QuantizedLinear
 from genai_ops.nn.shares import Share, beside_the_largest, cuttable_at
 from genai_ops.ops.derivatives import without_a_gradient
 from genai_ops.ops.linear import _quantized_linear
 from genai_ops.weights.recipes import QuantizedWeight
 
-__all__ = ["ColwiseParallel", "RowwiseParallel"]
+__all__ = ["ColwiseParallel", "ExpertParallel", "RowwiseParallel"]
 _N, _K = 0, 1
 
 
@@ -81,8 +82,13 @@ class ExpertsShare(_AsAShare, Fp8Experts):
     pass
 
 
+class QuantizedExpertsShare(_AsAShare, QuantizedExperts):
+    pass
+
+
 def as_a_share(layer: nn.Module, floats: nn.Module, share: Share) -> None:
     kinds = {QuantizedLinear: LinearShare, Fp8Linear: Fp8LinearShare, Fp8Experts: ExpertsShare}
+    kinds[QuantizedExperts] = QuantizedExpertsShare
     layer.__class__ = kinds[type(layer)]
     whole = sum(map(torch.numel, floats.parameters())) - sum(map(torch.numel, layer.parameters()))
     vars(layer).update(share=share, whole_elements=whole)

@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import nn
 
-from genai_ops.nn.experts import is_fused_experts
+from genai_ops.nn.experts import is_fused_experts, why_experts_are_unfit
 from genai_ops.nn.floats import is_conv1d, is_linear, is_plain
 from genai_ops.nn.migration import accept_codes
 from genai_ops.nn.readers import weight_readers
-from genai_ops.weights.recipes import FORMATS, why_unfit
+from genai_ops.weights.recipes import why_unfit
 
 HEAD = "lm_head"
 """In `skip`, it stands for every output head."""
@@ -41,7 +41,8 @@ def matrix_elements(module: nn.Module) -> int:
 
 
 def _is_experts(module: nn.Module) -> bool:
-    return "Expert" in type(module).__name__ and matrix_elements(module) > 0
+    name = type(module).__name__
+    return "Expert" in name and "Norm" not in name and matrix_elements(module) > 0
 
 
 def _inputs(layer: Any) -> int:
@@ -145,7 +146,7 @@ class Selection:
         if layer in self.readers:
             return f"its weight is read by {self.readers[layer]}"
         if not is_linear(layer):
-            return "" if is_fused_experts(layer) else f"no grouped GEMM runs experts like {kind}"
+            return "" if is_fused_experts(layer) else f"{kind} is not on transformers' interface for experts"
         return "" if is_plain(layer) else f"{kind} does more than a linear layer"
 
     def why_skipped(self, layer: nn.Module, skip: list[str]) -> str:
@@ -168,17 +169,14 @@ class Selection:
                 reasons[layer] = self.why_skipped(layer, patterns) or self.why_float(layer)
             if not reasons[layer] and is_linear(layer):
                 reasons[layer] = why_unfit(recipe, _inputs(layer))
+            elif not reasons[layer]:
+                reasons[layer] = why_experts_are_unfit(recipe, layer)
         chosen = [layer for layer, reason in reasons.items() if not reason]
         if heads := [layer for layer in chosen if self.is_head(layer)]:
             _warn(
                 f"{caller}: skip lets the output head {self.names[heads[0]][0]!r} be quantized, "
                 f"which costs quality; add {HEAD!r} to keep it float"
             )
-        experts = [layer for layer in chosen if not is_linear(layer)]
-        if experts and not FORMATS[recipe].is_fp8:
-            reasons |= dict.fromkeys(experts, why := f"no grouped GEMM takes the {recipe} recipe")
-            first = self.names[experts[0]][0]
-            _warn(f"{caller}: {why}, so fused experts such as {first!r} stay as they are")
         self._warn_if_little_is_chosen(caller, reasons, patterns)
         return reasons
 

@@ -42,18 +42,6 @@ class Share:
     def T(self) -> "Share":
         return Share(self.runs[::-1], self.groups[::-1])
 
-    def of_an_expert(self, rows: range) -> "Share":
-        """From that of a stack, for a projection that has these of its rows."""
-        clipped = (
-            range(max(run.start, rows.start) - rows.start, min(run.stop, rows.stop) - rows.start)
-            for run in self.runs[1]
-        )
-        return Share((tuple(filter(None, clipped)), self.runs[2]), self.groups[1:])
-
-    def in_a_stack(self, expert: int, first_row: int) -> "Share":
-        rows = tuple(range(run.start + first_row, run.stop + first_row) for run in self.runs[0])
-        return Share(((range(expert, expert + 1),), rows, self.runs[1]), ((), *self.groups))
-
     def gather(self, read: Callable[[tuple[slice, ...]], Tensor], *chosen: slice) -> Tensor:
         if len(chosen) == len(self.runs):
             return read(chosen)

@@ -71,15 +71,15 @@ def block_values(
 
 
 def to_panels(values: Tensor) -> Tensor:
-    """[N, blocks] as a new [N / 16, blocks, 16], which every back end's kernels read in order."""
-    (n, blocks), rows = values.shape, core.SCALE_PANEL_ROWS
+    """[..., N, blocks] as a new [..., N / 16, blocks, 16], which every kernel reads in order."""
+    n, rows = values.shape[-2], core.SCALE_PANEL_ROWS
     plain = values.view(torch.uint8) if values.dtype == torch.float8_e4m3fn else values
     padded = torch.nn.functional.pad(plain, (0, 0, 0, -n % rows))
-    panels = padded.reshape(-(-n // rows), rows, blocks).mT
+    panels = padded.unflatten(-2, (-(-n // rows), rows)).mT
     return panels.clone(memory_format=torch.contiguous_format)
 
 
 def from_panels(panels: Tensor, n: int, dtype: torch.dtype | None = None) -> Tensor:
     """Undoes `to_panels`, which holds e4m3fn as bytes. `dtype` is the format's."""
-    plain = panels.mT.flatten(0, 1)[:n].clone(memory_format=torch.contiguous_format)
+    plain = panels.mT.flatten(-3, -2)[..., :n, :].clone(memory_format=torch.contiguous_format)
     return plain.view(dtype) if dtype == torch.float8_e4m3fn else plain

@@ -5,6 +5,8 @@ the backward pass, since inference outside `no_grad` never asks for one.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import count
 from types import SimpleNamespace
 from typing import Any
 
@@ -63,10 +65,63 @@ class _Call(torch.autograd.Function):
         return None, *(of(label, *form) if is_wanted else None for label, form, is_wanted in each)
 
 
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Any, *tensors: Tensor) -> Any:
+        ctx.call = call
+        ctx.save_for_backward(*tensors)
+        return vars(call).pop("run")()  # It holds every argument.
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        needs = ctx.needs_input_grad[1:]
+        pairs = zip(ctx.saved_tensors, needs, strict=True)
+        tensors = [each.detach().requires_grad_(is_wanted) for each, is_wanted in pairs]
+        arguments = pytree.tree_map_only(_Place, lambda at: tensors[at.index], ctx.call.arguments)
+        with torch.enable_grad():
+            result = ctx.call.rule(SimpleNamespace(**arguments))
+        wanted = [each for each in tensors if each.requires_grad]
+        found = iter(torch.autograd.grad(result, wanted, gradient, allow_unused=True))
+        return None, *(next(found) if is_wanted else None for is_wanted in needs)
+
+
+@dataclass
+class _Place:
+    """Among a call's arguments, in place of one of its saved tensors."""
+
+    index: int
+
+
 def refuse_tangents(name: str, tensors: dict[str, Tensor]) -> None:
     for label, tensor in tensors.items():
         if forward_ad.unpack_dual(tensor).tangent is not None:
             raise NotImplementedError(f"{name} has no forward-mode derivative, which {label} needs")
+
+
+def _needs_recording(name: str, tensors: dict[str, Tensor]) -> bool:
+    refuse_tangents(name, tensors)
+    if not torch.is_grad_enabled() or not any(each.requires_grad for each in tensors.values()):
+        return False
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError(f"{name} has no derivative under torch.func; use torch.autograd")
+    return True
+
+
+def recomputing(
+    name: str,
+    run: Callable[[], Tensor],
+    tensors: dict[str, Tensor],
+    rule: Callable[[Any], Tensor],
+    arguments: dict[str, Any],
+) -> Tensor:
+    """The result of `run`, whose backward pass runs `rule` on `arguments`, and goes through it."""
+    if not _needs_recording(name, tensors):
+        return run()
+    places = count()
+    arguments = pytree.tree_map_only(Tensor, lambda _: _Place(next(places)), arguments)
+    call = SimpleNamespace(run=run, rule=rule, arguments=arguments)
+    return _Recomputed.apply(call, *tensors.values())  # type: ignore[no-untyped-call]
 
 
 def recorded(
@@ -80,11 +135,8 @@ def recorded(
 
     `gradients` see `arguments`, except the tensors that they are for, which are then not kept.
     """
-    refuse_tangents(name, tensors)
-    if not torch.is_grad_enabled() or not any(each.requires_grad for each in tensors.values()):
+    if not _needs_recording(name, tensors):
         return run()
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError(f"{name} has no derivative under torch.func; use torch.autograd")
     call = SimpleNamespace(name=name, run=run, labels=list(tensors), gradients=gradients or {})
     call.saved = [label for label in tensors if gradients and label not in gradients]
     call.constants = {key: value for key, value in (arguments or {}).items() if key not in tensors}

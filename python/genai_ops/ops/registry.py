@@ -92,6 +92,8 @@ class op:
     """Where `compat.install` puts it, besides `torch.ops.fbgemm` and `torch.ops.mslk`."""
     gradients: derivatives.Gradients | None = None
     """Any other derivative is an error."""
+    recomputed: Rule | None = None
+    """In place of `gradients`: the same result from ops that have them, for the backward pass."""
     in_python: bool = False
     """Its kernel is the function's body, which is not traced through."""
 
@@ -188,6 +190,8 @@ class op:
             with torch._C._AutoDispatchBelowAutograd():
                 return overload(*args)
         tensors, named, name = self._tensors(args), self._named(args), self._caller(args)
+        if self.recomputed:
+            return derivatives.recomputing(name, run, tensors, self.recomputed, named)
         if overload._schema.returns:
             return derivatives.recorded(name, run, tensors, self.gradients, named)
         derivatives.refuse_tangents(name, tensors)
@@ -224,7 +228,9 @@ class op:
         overload, checks, tensors = getattr(ops, self._name).default, [], []
         for each in overload._schema.arguments:
             kind = str(each.type)
-            if each.name in self.buffers:
+            if each.name in self.buffers and kind.startswith("List"):
+                checks.append(f"eager.are_plain_buffers({each.name})")
+            elif each.name in self.buffers:
                 checks.append(f"type({each.name}) in eager.PLAIN_TYPES")
                 learns = f"{each.name} is not None and {each.name}.requires_grad"
                 checks.append(f"not ({learns} and torch.is_grad_enabled())")

@@ -1,6 +1,6 @@
 """Tells when a call can skip torch's dispatcher, which costs as much as a small layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,16 @@ _in_dispatch_mode = _probe(torch._C, "_len_torch_dispatch_stack")
 _in_function_mode = _probe(torch._C, "_is_torch_function_mode_enabled")
 _in_transform = _probe(torch._C, "_are_functorch_transforms_active")
 _in_jit_trace = _probe(torch._C, "_is_tracing")
+
+
+def are_plain_buffers(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether none of a module's own tensors is a subclass, or needs a gradient."""
+    for each in tensors:
+        if each is not None and (
+            type(each) not in PLAIN_TYPES or (each.requires_grad and torch.is_grad_enabled())
+        ):
+            return False
+    return True
 
 
 def are_unobserved(*tensors: Tensor | None) -> bool:

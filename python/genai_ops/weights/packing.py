@@ -23,13 +23,25 @@ def _in_reach(tensor: Tensor) -> Tensor:
     return tensor if stays else tensor.cpu()
 
 
+def _each_of(stack: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+    first = function(stack[0])
+    results = first.new_empty(len(stack), *first.shape)
+    for index in range(len(stack)):
+        results[index] = function(stack[index]) if index else first
+    return results
+
+
 def pack(codes: Tensor, layout: str) -> Tensor:
-    """A packed copy of [N, K]."""
+    """A packed copy of [N, K], or of each expert of [E, N, K]."""
+    if codes.dim() == 3:
+        return _each_of(codes, lambda each: pack(each, layout))
     return _pack_weight(_in_reach(codes).detach(), layout).to(codes.device)
 
 
 def unpack(packed: Tensor, layout: str, n: int, k: int) -> Tensor:
-    """A contiguous [N, K] copy of a packed weight."""
+    """A contiguous copy of what `pack` was given."""
+    if packed.dim() % 2:  # One weight has two dimensions or four.
+        return _each_of(packed, lambda each: unpack(each, layout, n, k))
     return _unpack_weight(_in_reach(packed), layout, n, k).to(packed.device)
 
 

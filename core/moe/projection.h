@@ -1,0 +1,21 @@
+// Reads one weight of every expert.
+#pragma once
+
+#include "core/call.h"
+#include "core/moe.h"
+
+namespace genai_ops {
+
+struct ProjectionArguments {
+  const char* name;
+  // As python/genai_ops/ops/experts.py lists them. All but the first may be none.
+  const List& parts;
+  int64_t n, k;
+  std::string_view recipe, layout;  // The recipe "bf16" is a plain [E, N, K].
+  bool in_int8;                     // A 4-bit weight is multiplied in integers.
+};
+
+// Every projection must have as many experts as `earlier`, if there is one.
+Projection read_projection(Call& call, const ProjectionArguments& given, const Projection* earlier);
+
+}  // namespace genai_ops
