@@ -9,7 +9,7 @@ import torch
 
 import genai_ops
 import low_bit
-from genai_ops.nn import Fp8Linear, QuantizedLinear
+from genai_ops.nn import ExpertWeights, Fp8Linear, QuantizedLinear
 from genai_ops.ops.registry import SCHEMAS
 from support import BF16, integers, powers_of_two
 
@@ -184,8 +184,6 @@ def _layer_ops():
     halved = {"halved": layer._layout == "rows-fnuz"}
     rule = {"multiplies": False, "amax_floor": 2**-9, "scale_ub": torch.ones(1)}
     blocks = {"x": torch.randn(3, 8), "dtype": None, "block_rows": 1, "block_depth": 0}
-    experts = {"weight": layer.weight.expand(2, -1, -1), "weight_scale": torch.rand(2, 5, 1)}
-    experts |= {"sizes": torch.tensor([1, 2]), "block": [1, 0]}
     return {
         "_quantized_linear": linear | layout,
         "_quantized_gemm": gemm | layout,
@@ -200,9 +198,24 @@ def _layer_ops():
         | {name: gemm[name] for name in ("weight", "weight_scale", "bias")}
         | {"out_features": 5, "in_features": 70, "block_n": 2, "block_k": 64}
         | layout,
-        "_with_grouped_gradient": {"result": torch.randn(3, 5), "input": torch.randn(3, 70)}
-        | experts,
-        "_grouped_input_gradient": {"gradient": torch.randn(3, 5)} | experts,
+    }
+
+
+def _expert_ops():
+    up, down = (ExpertWeights.from_float(torch.randn(3, *shape))._operands() for shape in ((12, 8), (8, 6)))
+    x, chosen = {"x": torch.randn(4, 8)}, {"topk_ids": torch.tensor([[2], [0], [3], [2]])}
+    form = {"in_features": 8, "recipe": up.recipe, "layout": up.layout}
+    linear = x | chosen | {"parts": up.parts, "out_features": 12} | form
+    fused = x | {"topk_ids": torch.randint(3, (4, 2)), "topk_weights": torch.rand(4, 2)}
+    fused |= {"expert_mask": None, "gate": [], "up": up.parts, "down": down.parts}
+    fused |= {"in_features": 8, "up_rows": 12, "inner": 6, "out_features": 8}
+    for name, each in (("up", up), ("down", down)):
+        fused |= {f"{name}_recipe": each.recipe, f"{name}_layout": each.layout, f"{name}_in_int8": False}
+    fused |= {"activation": "silu", "alpha": 1.0, "limit": None, "weights_first": False}
+    return {
+        "_expert_linear": linear | {"in_int8": False, "caller": "experts"},
+        "_expert_input_gradient": {"gradient": torch.randn(4, 12)} | chosen | {"parts": up.parts} | form,
+        "_fused_moe": fused | {"has_idle_index": False, "caller": "experts"},
     }
 
 
@@ -247,6 +260,8 @@ def _lookup():
 
 
 def sample(op):
+    if op.startswith(("_expert", "_fused_moe")):
+        return _expert_ops()[op]
     if op in ("_mixed_linear", "_microscale", "_copy_bytes"):
         return _mixed_layer_ops()[op]
     if "i4" in op:

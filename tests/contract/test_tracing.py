@@ -28,7 +28,8 @@ WITH_GRADIENTS = {
     "_packed_linear": ("input", "bias"),
     "_mixed_linear": ("input", "bias"),
     "_with_linear_gradient": ("result", "input", "bias"),
-    "_with_grouped_gradient": ("result", "input"),
+    "_expert_linear": ("x",),
+    "_fused_moe": ("x", "topk_weights"),
 }
 every_call = pytest.mark.parametrize(
     ("op", "options"),

@@ -40,12 +40,17 @@ class Work:
     series: str = ""
     series_target: float | None = None
     """The least geometric mean of the series' ratios."""
+    top_k: int = 0
+    """Of a mixture-of-experts layer, as is the next. 0 leaves it to the op."""
+    has_gate: bool = True
 
     @property
     def name(self) -> str:
         """With `threads`, it tells the same work in another run."""
         extras = (
             f"{self.groups} groups" if self.groups else "",
+            f"top {self.top_k}" if self.top_k else "",
+            "" if self.has_gate else "no gate",
             self.indices,
             self.against and f"vs {self.against}",
         )

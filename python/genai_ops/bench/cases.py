@@ -8,6 +8,7 @@ from genai_ops.bench import (
     low_bit_cases,
     microscale_cases,
     model_cases,
+    moe_cases,
     quantize_cases,
     sparse_cases,
 )
@@ -22,6 +23,7 @@ GROUPED: dict[str, Callable[[Work, Device], Case]] = {
     "bf16bf16bf16_grouped_stacked": partial(gemm_cases.grouped_stacked, form="bf16"),
     **low_bit_cases.GROUPED,
 }
+MOE = moe_cases.CASES | {"moe-memory": model_cases.memory_of_experts}
 SPARSE = sparse_cases.LOOKUPS | sparse_cases.BUCKETIZE
 CASES: dict[str, Callable[[Work, Device], Case]] = {
     **{
@@ -37,6 +39,7 @@ CASES: dict[str, Callable[[Work, Device], Case]] = {
     "i8i8bf16": gemm_cases.int8,
     **low_bit_cases.CASES,
     **GROUPED,
+    **MOE,
     **quantize_cases.CASES,
     **microscale_cases.CASES,
     **SPARSE,
@@ -57,7 +60,10 @@ def default_shapes(op: str) -> list[Shape]:
         return [Shape(512, 500_000, buckets) for buckets in (2, 8, 64)]
     if op in GROUPED:
         return [Shape(m, 1408, 2048) for m in (8, 48, 512)]
+    if op in moe_cases.CASES:
+        return [Shape(m, 768, 2048) for m in (1, 16, 512)]
     only = {
+        "moe-memory": Shape(2048, 768, 2048),
         "call-overhead": Shape(1, 64, 64),
         "call-memory": Shape(512, 16384, 4096),
         "load-memory": Shape(1, 1, 8),

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 import genai_ops
-from genai_ops.bench import gemm_cases, language_model, machine
+from genai_ops.bench import gemm_cases, language_model, machine, moe_cases
 from genai_ops.bench.case import Case, NotMeasured, Run, Work, relative_error
 from genai_ops.bench.devices import Device, device_for
 from genai_ops.checkpoints.quantize import quantize_checkpoint
+from genai_ops.runtime.host import release_freed_memory
 from genai_ops.weights.recipes import FORMATS
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -69,6 +70,22 @@ def _in_a_new_process(device: Device, measure: Callable[[Any], int], argument: o
 def _in_bytes(growth: int, yardstick: str, size: int, error: float, tolerance: float) -> Case:
     case = Case(lambda: growth, {yardstick: lambda: lambda: size}, lambda _: error, 0, 0)
     return replace(case, tolerance=tolerance, unit="B", unchecked={yardstick})
+
+
+def _scratch_of_experts(work: Work) -> int:
+    torch.set_num_threads(work.threads)
+    layer = moe_cases.Layer(work, device_for("cpu"), "rowwise", None)
+    run = layer.cold(layer.fused, sys.maxsize)
+    release_freed_memory()
+    return max(_growth(run) - layer.x.nbytes, 1)
+
+
+def memory_of_experts(work: Work, device: Device) -> Case:
+    """What `fused_moe` takes besides its result, on ten times M tokens and on M."""
+    tenfold = replace(work, shape=work.shape._replace(m=10 * work.shape.m))
+    more, fewer = (_in_a_new_process(device, _scratch_of_experts, each) for each in (tenfold, work))
+    case = moe_cases.fused_moe(work, device, "rowwise", None)
+    return _in_bytes(more, "a tenth of the tokens", fewer, case.error(case.ours()), case.tolerance)
 
 
 def _growth_in_a_call(work: Work) -> int:

@@ -64,6 +64,21 @@ def _low_bits(thread_counts: list[int]) -> Iterator[Work]:
     )
 
 
+def _experts(thread_counts: list[int]) -> Iterator[Work]:
+    """Those of Qwen3-30B-A3B."""
+    work = partial(Work, groups=128, top_k=8)
+    least_by_op = {"fused_moe": {1: 2.0, 16: 2.5, 512: 1.3}}
+    least_by_op |= {f"fused_moe-{name}-a8": {1: 3.2, 16: 4.0} for name in ("int4", "mxfp4")}
+    for threads in thread_counts:
+        for op, least_by_m in least_by_op.items():
+            for m, least in least_by_m.items():
+                yield work(op, Shape(m, 768, 2048), threads, target=least)
+            yield work(op, Shape(1, 768, 2048), threads, against="memory", target=0.75)
+        for m in (1, 16):
+            yield work("fused_moe-int4", Shape(m, 768, 2048), threads)
+    yield work("moe-memory", default_shapes("moe-memory")[0], max(thread_counts), target=0.8)
+
+
 def _quantizers(thread_counts: list[int]) -> Iterator[Work]:
     for op, threads in product(quantize_cases.CASES, thread_counts):
         shape = Shape(_SIDE // 2, _SIDE, _SIDE)
@@ -131,6 +146,8 @@ def _on_a_gpu(_: list[int]) -> Iterator[Work]:
         ("f8f8bf16_groupwise_grouped", "bf16bf16bf16_grouped_stacked"), (64, 8192)
     ):
         yield Work(op, Shape(m, 3072, 4096), 1, groups=32)
+    for op, m in product(("fused_moe", "fused_moe-groupwise", "fused_moe-mxfp4"), (1, 64, 4096)):
+        yield Work(op, Shape(m, 768, 2048), 1, groups=128, top_k=8)
     for op in ("tbe-int8", "tbe-int8-nobag"):
         yield Work(op, Shape(4096, 500_000, 128), 1, indices="uniform")
 
@@ -138,6 +155,7 @@ def _on_a_gpu(_: list[int]) -> Iterator[Work]:
 ON_THE_CPU = {
     "gemm": _gemms,
     "low-bit": _low_bits,
+    "moe": _experts,
     "quantize": _quantizers,
     "model": _models,
     "tbe": _lookups,

@@ -122,8 +122,10 @@ class Description:
         row = FORMATS[recipe]
         if not self.names.spelling_of(path, kind):
             self.unreadable.append(f"it reads experts such as {path} only as one float tensor")
-        elif kind.takes_routing and row.is_blocked and not row.is_mixed:
+        elif kind.takes_routing and row.is_fp8 and row.is_blocked:
             self.unreadable.append(f"it does not apply block scales to experts such as {path}")
+        elif kind.takes_routing and (row.tensor_scale or (row.bits == 8 and not row.is_fp8)):
+            self.unreadable.append(f"it misreads {recipe} experts such as {path}")
 
     def warn(self, caller: str, model: Any) -> None:
         kinds = [json.loads(scheme)["weights"] for scheme in self.layers]

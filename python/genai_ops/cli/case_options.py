@@ -5,15 +5,16 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 
 import torch
 
 from genai_ops.bench import shapes
 from genai_ops.bench.case import Work
-from genai_ops.bench.cases import CASES, GROUPED, SPARSE, default_shapes
+from genai_ops.bench.cases import CASES, GROUPED, MOE, SPARSE, default_shapes
 from genai_ops.bench.runner import Settings
-from genai_ops.bench.shapes import Entry
+from genai_ops.bench.shapes import Entry, MoeEntry
 from genai_ops.runtime.backends import LIBRARIES
 
 
@@ -27,6 +28,12 @@ def counts_up_to(most: int) -> Callable[[str], list[int]]:
         return list(dict.fromkeys(map(int, parts)))
 
     return counts
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch("[1-9][0-9]{0,4}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count from 1 to 99999")
+    return int(text)
 
 
 def _processes(text: str) -> int:
@@ -59,7 +66,8 @@ def configure_shapes(parser: argparse.ArgumentParser) -> None:
         metavar="FILE|PRESET|MxNxK,...",
         help=f"presets: {', '.join(shapes.PRESETS)}. Quantizers work on [M, K]. "
         "A lookup has a batch of M, on tables of N rows of K; "
-        "for bucketize K counts the buckets (default: a few for the op)",
+        "for bucketize K counts the buckets. fused_moe has M tokens of width K, "
+        "and an inner size of N (default: a few for the op)",
     )
     add(
         "--tokens",
@@ -68,6 +76,8 @@ def configure_shapes(parser: argparse.ArgumentParser) -> None:
         metavar="M,...",
         help="M for a model's layers (default: 1,16,128,1024)",
     )
+    add("--experts", type=_count, metavar="E", help="for fused_moe, in place of the shapes' own")
+    add("--top-k", type=_count, metavar="K", help="the same, of the experts that a token takes")
     parser.set_defaults(refuse=parser.error, shape_files=[])
 
 
@@ -116,15 +126,29 @@ def settings_of(args: argparse.Namespace) -> Settings:
     return Settings(backend_of(args), args.processes or args.default_processes, args.seconds)
 
 
-def entries_of(args: argparse.Namespace, op: str) -> list[Entry]:
-    if args.shapes is None:
-        return [Entry("", shape) for shape in default_shapes(op)]
-    if not hasattr(args, "entries"):  # A pipe can be read only once.
+def _resolved(args: argparse.Namespace, of_experts: bool) -> list[Entry | MoeEntry]:
+    known = vars(args).setdefault("entries", {})  # A pipe can be read only once.
+    if of_experts not in known:
         try:
-            args.entries = shapes.resolve(args.shapes, args.tokens, args.shape_files)
+            known[of_experts] = shapes.resolve(args.shapes, args.tokens, args.shape_files, of_experts)
         except shapes.ShapeError as error:
             args.refuse(f"argument --shapes: {error}")
-    return args.entries
+    return known[of_experts]
+
+
+def _as_experts(args: argparse.Namespace, entry: Entry | MoeEntry) -> MoeEntry:
+    own = entry if isinstance(entry, MoeEntry) else MoeEntry(*entry, top_k=0)
+    return own._replace(groups=args.experts or own.groups, top_k=args.top_k or own.top_k)
+
+
+def entries_of(args: argparse.Namespace, op: str) -> list[Entry | MoeEntry]:
+    entries: list[Entry | MoeEntry] = [Entry("", shape) for shape in default_shapes(op)]
+    entries = entries if args.shapes is None else _resolved(args, op in MOE)
+    if op in MOE:
+        return [_as_experts(args, each) for each in entries]
+    if args.op and any(isinstance(each, MoeEntry) for each in entries):
+        args.refuse(f"argument --shapes: it lists MoE layers, which only fused_moe takes, not {op}")
+    return entries
 
 
 def ops_of(args: argparse.Namespace) -> list[str]:
@@ -141,5 +165,8 @@ def works_of(args: argparse.Namespace) -> list[Work]:
         for entry, indices, threads in product(entries_of(args, op), draws, thread_counts):
             groups = entry.groups if op in GROUPED else 0
             work = Work(op, entry.shape, threads, groups, indices, label=entry.label)
+            if isinstance(entry, MoeEntry):
+                _, _, groups, top_k, has_gate, own_op = _as_experts(args, entry)
+                work = replace(work, op=op if args.op else own_op, groups=groups, top_k=top_k, has_gate=has_gate)
             works.setdefault((work.name, threads), work)
     return list(works.values())

@@ -29,8 +29,9 @@ def run(args: argparse.Namespace) -> int:
     warnings: dict[str, None] = {}
     for op in args.op:
         entries = case_options.entries_of(args, op)
-        for shape, groups in dict.fromkeys((entry.shape, entry.groups) for entry in entries):
-            options = {"groups": groups} if groups else {}
+        sizes = ((each.shape, each.groups, getattr(each, "top_k", 0)) for each in entries)
+        for shape, groups, top_k in dict.fromkeys(sizes):
+            options = {name: size for name, size in (("groups", groups), ("top_k", top_k)) if size}
             try:
                 found = explain(op, shape, args.arch, units=args.units, **options)
             except (ValueError, RuntimeError) as error:

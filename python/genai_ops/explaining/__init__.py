@@ -82,13 +82,14 @@ def explain(
     """What `op` would launch for (M, N, K). It needs no GPU, and no memory for the operands.
 
     Args:
-        op: An op or its name; a layer, as in "Fp8Linear-groupwise"; or "tbe".
+        op: An op or its name; a layer, as in "Fp8Linear-groupwise" or "fused_moe-int4"; or "tbe".
         shape: A quantizer works on [M, K]. A lookup has M bags, and a table of N rows of K.
+            `fused_moe` has M tokens of width K, and `groups` experts whose inner size is N.
         arch: "cpu", an instruction set such as "amx", or a GPU such as "gfx942" or "sm_90a".
         groups: Of a grouped op, whose M counts the rows of all; or of a batch, with M rows each.
         units: The GPU's compute units or multiprocessors, if not the usual count.
         arguments: Any of the op's own, such as `bias` or `split_k`, in place of the usual ones.
-            A 4-bit layer takes `activations`.
+            A 4-bit layer takes `activations`, and `fused_moe` takes `top_k`.
     """
     name = getattr(op, "__name__", op)
     if not isinstance(name, str) or name not in calls.names():

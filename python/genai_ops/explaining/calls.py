@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from genai_ops import ops
-from genai_ops.explaining import mixed_calls, routing_calls
+from genai_ops.explaining import mixed_calls, moe_calls, routing_calls
 from genai_ops.ops.codes import to_panels
 from genai_ops.ops.fakes import count_blocks
 from genai_ops.ops.linear import _quantized_linear, layer_name
@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
 
 def names() -> list[str]:
     with_kernels = [name for name in FUNCTIONS if hasattr(core.explained, name)]
-    return [*LAYERS, *with_kernels, *mixed_calls.QUANTIZERS, "tbe"]
+    return [*LAYERS, *moe_calls.MOE_LAYERS, *with_kernels, *mixed_calls.QUANTIZERS, "tbe"]
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -145,6 +145,8 @@ def usual_call(op: str, sizes: Sizes, backend: Any) -> tuple[Callable[..., Any],
     if op in LAYERS:
         function = _mixed_layer if FORMATS[LAYERS[op]].is_mixed else _quantized_linear
         return function, _layer(LAYERS[op], sizes, backend)
+    if op in moe_calls.MOE_LAYERS:
+        return moe_calls.layer(op, sizes, backend), {}
     if op == "tbe":
         return _tbe_lookup, _lookup(sizes)
     function = getattr(ops, op)

@@ -13,6 +13,7 @@ from genai_ops.reference import (
     int4,
     microscaled,
     microscaled_quantize,
+    moe,
     quantize,
     routing,
 )

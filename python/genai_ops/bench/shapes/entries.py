@@ -17,6 +17,18 @@ class Entry(NamedTuple):
     """Experts, or matrices of a batch, where the source has them."""
 
 
+class MoeEntry(NamedTuple):
+    """A whole mixture-of-experts layer. Its shape is the tokens, the inner size and the width."""
+
+    label: str
+    shape: Shape
+    groups: int
+    top_k: int
+    has_gate: bool = True
+    op: str = "fused_moe"
+    """For the weights' type, where the source has one."""
+
+
 class Layer(NamedTuple):
     """A model's weight, or one of each of its experts."""
 
@@ -28,6 +40,28 @@ class Layer(NamedTuple):
 
 def for_tokens(layers: Iterable[Layer], tokens: Sequence[int]) -> list[Entry]:
     return [Entry(label, Shape(m, n, k), groups) for label, n, k, groups in layers for m in tokens]
+
+
+def experts_for_tokens(layers: Iterable[Layer], top_k: object, tokens: Sequence[int]) -> list[MoeEntry]:
+    """Those of a model, from the weights of its experts."""
+    of_experts = [each for each in layers if each.groups]
+    found = []
+    for down in of_experts:
+        if re.search(r"(down\w*|w2|wo|output_linear)$", down.label):
+            rows = sum(
+                each.n
+                for each in of_experts
+                if each is not down and each.groups == down.groups and each.k == down.n and each.n in (down.k, 2 * down.k)
+            )
+            found.append((down.k, down.n, down.groups, rows > down.k))
+    if not found:
+        raise ShapeError("the model has no experts")
+    chosen = size(top_k, "the count of experts for each token")
+    return [
+        MoeEntry("", Shape(m, inner, width), count, chosen, has_gate)
+        for inner, width, count, has_gate in dict.fromkeys(found)
+        for m in tokens
+    ]
 
 
 class ShapeError(ValueError):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from genai_ops.bench.shapes.entries import Entry, Layer, ShapeError, for_tokens
+from genai_ops.bench.shapes.entries import Entry, Layer, MoeEntry, ShapeError, experts_for_tokens, for_tokens
 from genai_ops.bench.shapes.presets import PRESETS, preset
 
 __all__ = ["PRESETS", "from_config", "preset"]
@@ -28,6 +28,7 @@ _FUSED = {
 }
 _NO_BEARING = re.compile("quantization_config|auto_map|_?(attn|experts)_implementation")
 _COUNT = re.compile(r"\w{0,40}(layers?|experts)")
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 _CROSS_ATTENTION = re.compile("(?i)cross|encoder_attn|EncDec")
 _ROUTER = re.compile(r"(^|\.)(router(\..*)?|gate|shared_expert_gate)$")
 
@@ -142,7 +143,8 @@ def _distinct(layers: list[Layer]) -> list[Layer]:
     return list(dict.fromkeys(named))
 
 
-def from_config(config: Any, tokens: Sequence[int]) -> list[Entry]:
+def _layers_of(config: Any) -> tuple[list[Layer], Any]:
+    """With the config that transformers has made of it."""
     if not isinstance(config, dict):
         raise ShapeError("it is not a transformer's config")
     config = _for_building(config)
@@ -154,4 +156,14 @@ def from_config(config: Any, tokens: Sequence[int]) -> list[Entry]:
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         raise ShapeError(f"transformers cannot build it: {reason}") from None
     layers = list(_fused({each.label: each for each in _weights(model)}))
-    return for_tokens(_distinct(layers), tokens)
+    return _distinct(layers), model.config
+
+
+def from_config(config: Any, tokens: Sequence[int]) -> list[Entry]:
+    return for_tokens(_layers_of(config)[0], tokens)
+
+
+def experts_from_config(config: Any, tokens: Sequence[int]) -> list[MoeEntry]:
+    layers, built = _layers_of(config)
+    top_k = next(filter(None, (getattr(built, name, None) for name in _TOP_K)), None)
+    return experts_for_tokens(layers, max(top_k) if isinstance(top_k, list) else top_k, tokens)

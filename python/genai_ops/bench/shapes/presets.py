@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from genai_ops.bench.case import Shape
-from genai_ops.bench.shapes.entries import Entry, Layer, for_tokens
+from genai_ops.bench.shapes.entries import Entry, Layer, MoeEntry, experts_for_tokens, for_tokens
 
 
 def _mlp(hidden: int, inner: int, experts: int = 0) -> list[Layer]:
@@ -40,6 +40,11 @@ _WIDTHS = {
     "tbe-int4": (32, 56, 64, 96, 120, 128, 248, 256, 320, 384, 512, 576, 768, 1024),
 }
 PRESETS = [*_MODELS, *_WIDTHS]
+
+
+def experts_of_preset(name: str, tokens: Sequence[int]) -> list[MoeEntry]:
+    """Each token of both models that have experts takes 8."""
+    return experts_for_tokens(_MODELS.get(name, ()), 8, tokens)
 
 
 def preset(name: str, tokens: Sequence[int]) -> list[Entry]:

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
 
-from genai_ops.bench.shapes import hipblaslt, models, presets, tables
-from genai_ops.bench.shapes.entries import Entry, ShapeError, parse_mnk
+from genai_ops.bench.shapes import experts, hipblaslt, models, presets, tables
+from genai_ops.bench.shapes.entries import Entry, MoeEntry, ShapeError, parse_mnk
 from genai_ops.runtime.files import BadFileError, read_limited
 
 LARGEST_MIB, MOST_ROWS = 16, 200_000
@@ -25,7 +25,7 @@ def _text_of(path: Path, read: list[Path]) -> str:
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
-def _entries_in(path: Path, read: list[Path], tokens: Sequence[int]) -> Iterable[Entry]:
+def _entries_in(path: Path, read: list[Path], tokens: Sequence[int], of_experts: bool) -> Iterable[Entry | MoeEntry]:
     lines = io.StringIO(_text_of(path, read), newline=None).readlines()
     # Text pasted from a page may bring a code fence, and files that were joined have a BOM each.
     rows = ["\n" if line.lstrip().startswith("```") else line.lstrip("\ufeff") for line in lines]
@@ -33,9 +33,11 @@ def _entries_in(path: Path, read: list[Path], tokens: Sequence[int]) -> Iterable
     text = "".join(lines)
     if re.match(r'\s*\{\s*["}]', text) and ('"model_type"' in text or not hipblaslt.is_yaml(text)):
         try:
-            return models.from_config(json.loads(text), tokens)
+            return (models.experts_from_config if of_experts else models.from_config)(json.loads(text), tokens)
         except json.JSONDecodeError as error:
             raise tables.at_line(error.lineno, f"it is not JSON: {error.msg}") from None
+    if header := tables.find_header(lines, experts.COLUMNS):
+        return experts.from_table(rows, *header)
     header = tables.find_header(lines)
     if header and tables.is_hipblaslts_log(lines[header[0]]):
         return hipblaslt.from_log(lines, header)
@@ -50,10 +52,10 @@ def _entries_in(path: Path, read: list[Path], tokens: Sequence[int]) -> Iterable
     return tables.from_list(lines)
 
 
-def _from_file(path: Path, read: list[Path], tokens: Sequence[int]) -> list[Entry]:
+def _from_file(path: Path, read: list[Path], tokens: Sequence[int], of_experts: bool) -> list[Entry | MoeEntry]:
     path = path / "config.json" if path.is_dir() else path
     try:
-        entries = list(islice(_entries_in(path, read, tokens), MOST_ROWS + 1))
+        entries = list(islice(_entries_in(path, read, tokens, of_experts), MOST_ROWS + 1))
         if not entries:
             raise ShapeError("it holds no shape")
         if len(entries) > MOST_ROWS:
@@ -67,17 +69,18 @@ def _from_file(path: Path, read: list[Path], tokens: Sequence[int]) -> list[Entr
     return entries
 
 
-def resolve(source: str, tokens: Sequence[int], read: list[Path] | None = None) -> list[Entry]:
+def resolve(source: str, tokens: Sequence[int], read: list[Path] | None = None, of_experts: bool = False) -> list[Entry | MoeEntry]:
     """Of presets, shapes and files, between commas. `tokens` are a model's values of M.
 
-    Every file that it reads is added to `read`.
+    Every file that it reads is added to `read`. With `of_experts`, a model gives its
+    mixture-of-experts layers and not its GEMMs.
     """
-    entries = []
+    entries: list[Entry | MoeEntry] = []
     for part in [source] if os.path.exists(source) else map(str.strip, source.split(",")):
         if part.lower() in presets.PRESETS and not os.path.isfile(part):
-            entries += presets.preset(part.lower(), tokens)
+            entries += (presets.experts_of_preset if of_experts else presets.preset)(part.lower(), tokens)
         elif os.path.exists(path := os.path.expanduser(part)):
-            entries += _from_file(Path(path), [] if read is None else read, tokens)
+            entries += _from_file(Path(path), [] if read is None else read, tokens, of_experts)
         elif shape := parse_mnk(part):
             entries.append(Entry("", shape))
         else:

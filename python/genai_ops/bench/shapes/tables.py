@@ -3,7 +3,8 @@
 import csv
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 
 from genai_ops.bench.case import Shape
 from genai_ops.bench.shapes.entries import Entry, ShapeError, parse_mnk, size
@@ -12,7 +13,7 @@ _GROUPS = ("batch_count", "batch", "groups", "g", "b")
 _LABELS = ("label", "name", "layer")
 _OPERAND_TYPE = re.compile(r"(?i)(torch\.)?(b?f|fp|float|bfloat|u?int|[ise])\d|half|float")
 _TUNABLE_OP = re.compile(r"(?i)\b\w{0,100}TunableOp\w{0,200}")
-_MAY_BE_A_HEADER = re.compile(r"(?i)\bk\b(?!:)")
+_MNK = ("m", "n", "k")
 _RUN_NUMBER = re.compile(r"^\W{0,9}\[\d{1,9}\]:")
 """hipblaslt-bench starts each header with one."""
 
@@ -21,13 +22,13 @@ def at_line(number: int, error: object) -> ShapeError:
     return ShapeError(f"line {number}: {error}")
 
 
-def _is_comment(number: int, line: str, cells: list[str], names: list[str]) -> bool:
+def _is_comment(number: int, line: str, cells: list[str], names: list[str], needed: Sequence[str]) -> bool:
     """A spreadsheet's errors start with the same sign, and so may a label, as in `#1 qkv`."""
     if not cells[0].startswith(("#", "//")) or re.fullmatch(r"#(N/A|[A-Z/0]+[!?]|##+)", cells[0]):
         return False
-    sizes = [cell for name, cell in zip(names, cells, strict=False) if name in ("m", "n", "k")]
+    sizes = [cell for name, cell in zip(names, cells, strict=False) if name in needed]
     has_sizes = len(sizes) >= 3 and all(each[:1].isdigit() for each in sizes)
-    if names[0] in ("m", "n", "k", *_GROUPS) or not has_sizes:
+    if names[0] in (*needed, *_GROUPS) or not has_sizes:
         return True
     if is_spaced := line.lstrip().startswith(("# ", "// ")):
         warnings.warn(
@@ -71,51 +72,63 @@ def _results_only(lines: list[str], delimiter: str) -> list[str]:
     return kept
 
 
-def find_header(lines: list[str]) -> tuple[int, str] | None:
-    """The index of the line that names M, N and K, and the delimiter."""
+def find_header(lines: list[str], needed: Sequence[str] = _MNK) -> tuple[int, str] | None:
+    """The index of the line that names these columns, and the delimiter."""
+    may_be_one = re.compile(rf"(?i)\b{needed[-1]}\b(?!:)")
     for index, line in enumerate(lines):  # A tool's log may come first.
-        for delimiter in ",;\t| " if _MAY_BE_A_HEADER.search(line) else "":
-            names = _names(line.split(delimiter))
-            if {"m", "n", "k"} <= set(names) and (delimiter != " " or len(line.split()) <= 4):
+        for delimiter in ",;\t| " if may_be_one.search(line) else "":
+            is_no_sentence = delimiter != " " or len(line.split()) <= len(needed) + 1
+            if set(needed) <= set(_names(line.split(delimiter))) and is_no_sentence:
                 return index, delimiter
     return None
 
 
-def from_table(lines: list[str], first: int, delimiter: str) -> Iterator[Entry]:
+def named_rows(
+    lines: list[str], first: int, delimiter: str, needed: Sequence[str]
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's cells by their columns, with its line's number. The header is line `first`."""
     if delimiter == " ":
         lines = [line.strip() + "\n" for line in lines]
-    if is_hipblaslts_log(lines[first]):
-        lines = _results_only(lines, delimiter)
     uncommented = [line.lstrip("# ") if i == first else line for i, line in enumerate(lines)]
     names: list[str] = []
     for number, cells in _rows(uncommented, first, delimiter):
         # Files that were joined have a header each, whose columns may differ.
-        has_k = "k" in cells or "K" in cells
-        if not names or (has_k and {"m", "n", "k"} <= set(_names(cells))):
+        may_be_a_header = needed[-1] in cells or needed[-1].upper() in cells
+        if not names or (may_be_a_header and set(needed) <= set(_names(cells))):
             names = _names([cells[0].lstrip("# "), *cells[1:]])
-            if any(names.count(name) != 1 for name in "mnk"):
-                raise at_line(number, "each of M, N and K must head one column")
-            # hipblaslt-bench prints this column, and its matrices are column-major.
-            order = "nmk" if any(name.endswith("transa") for name in names) else "mnk"
-            # In the CUTLASS profiler's output, A and B are the operands' types.
-            counting = [name for name in _GROUPS if name != "b" or "a" not in names]
+            if any(names.count(name) != 1 for name in needed):
+                listed = "M, N and K" if needed == _MNK else ", ".join(needed)
+                raise at_line(number, f"each of {listed} must head one column")
+        elif _is_comment(number, lines[number - 1], cells, names, needed):
             continue
-        if _is_comment(number, lines[number - 1], cells, names):
-            continue
-        row = dict(zip(names, cells, strict=False))
+        elif len(cells) > len(names):
+            raise at_line(number, f"it has {len(cells)} cells, but the header has {len(names)}")
+        elif re.fullmatch(r"(?i)((grand |sub)?totals?|sum|average):?", next(filter(None, cells))):
+            raise at_line(number, "it is a total, and not a shape; delete it")
+        else:
+            yield number, dict(zip_longest(names, cells, fillvalue=""))
+
+
+def label_of(row: dict[str, str]) -> str:
+    return next((row[name] for name in _LABELS if row.get(name)), "")
+
+
+def from_table(lines: list[str], first: int, delimiter: str) -> Iterator[Entry]:
+    if is_hipblaslts_log(lines[first]):
+        lines = _results_only(lines, delimiter)
+    for number, row in named_rows(lines, first, delimiter, _MNK):
+        # hipblaslt-bench prints this column, and its matrices are column-major.
+        order = "nmk" if any(name.endswith("transa") for name in row) else "mnk"
+        # In the CUTLASS profiler's output, A and B are the operands' types.
+        counts = [name for name in _GROUPS if row.get(name) and (name != "b" or "a" not in row)]
+        if counts[:1] == ["b"] and _OPERAND_TYPE.match(row["b"]):
+            counts = []
         try:
-            if len(cells) > len(names):
-                raise ShapeError(f"it has {len(cells)} cells, but the header has {len(names)}")
-            if re.fullmatch(r"(?i)((grand |sub)?totals?|sum|average):?", next(filter(None, cells))):
-                raise ShapeError("it is a total, and not a shape; delete it")
-            shape = Shape(*(size(row.get(name, ""), name.upper()) for name in order))
-            counts = [name for name in counting if row.get(name)]
-            if counts[:1] == ["b"] and _OPERAND_TYPE.match(row["b"]):
-                counts = []
+            shape = Shape(*(size(row[name], name.upper()) for name in order))
             groups = size(row[counts[0]], counts[0]) if counts else 0
         except ShapeError as error:
             raise at_line(number, error) from None
-        yield Entry(next((row[name] for name in _LABELS if row.get(name)), ""), shape, groups)
+        yield Entry(label_of(row), shape, groups)
 
 
 def is_tunable_op(text: str) -> bool:
