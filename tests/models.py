@@ -1,8 +1,11 @@
 """Tiny transformers models, and what their FP8 layers should compute."""
 
+import copy
+
 import pytest
 import torch
 
+from genai_ops.nn import QuantizedExperts, QuantizedLinear
 from support import BF16, E4M3
 
 _SIZES = {
@@ -50,6 +53,35 @@ def tiny(family="Llama", **options):
         **_SIZES | {"num_key_value_heads": 4} | options
     )
     return getattr(transformers, f"{family}ForCausalLM")(config).eval()
+
+
+def tiny_moe(family, **options):
+    """Its experts are large enough to decide its logits, and their biases are not zeros."""
+    model = tiny(family, **options)
+    for name, weight in model.named_parameters():
+        if ".experts." in name:
+            weight.data.normal_(0, 0.15)
+    return model
+
+
+def widened(model, floats):
+    """A copy of `floats`, with the weights that the quantized `model` stands for."""
+    twin = copy.deepcopy(floats)
+    for name, weight in dequantized(model):
+        twin.get_parameter(name).data.copy_(weight)
+    return twin
+
+
+def dequantized(model):
+    """By their names in the float model."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedLinear):
+            weight = layer.dequantize()
+            yield f"{name}.weight", weight.T if layer.was_transposed else weight
+        elif isinstance(layer, QuantizedExperts):
+            for stack, parts in layer.kind.stacks.items():
+                weights = [getattr(layer, each).dequantize() for each in parts]
+                yield f"{name}.{stack}", layer.kind.joined(weights)
 
 
 def save_tokenizer(folder, size=100):

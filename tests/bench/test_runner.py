@@ -32,7 +32,7 @@ from genai_ops.bench import (
     timing,
 )
 from genai_ops.bench.case import NotMeasured, Shape, Work
-from genai_ops.bench.cases import CASES
+from genai_ops.bench.cases import CASES, MOE
 from genai_ops.bench.results import Contender, Results, Row
 from genai_ops.bench.worker import sessions
 from genai_ops.cli import main
@@ -56,13 +56,23 @@ def bench(quickly, tmp_path):
 def test_every_case_is_right_and_has_a_peer(bench, op, monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     shape = "3x160x192" if op in low_bit_cases.CASES | microscale_cases.CASES else SMALL[1]
-    (row,) = bench("--op", op, "--shapes", shape, "--indices", "zipf").rows
-    assert row.ours.error < (2**-7 if op.endswith("-a8") else 0.003)
+    shape = "3x160x192" if op in MOE else shape
+    (row,) = bench("--op", op, "--shapes", shape, "--indices", "zipf", "--experts", "9").rows
+    assert row.ours.error < (0.06 if op in MOE else 2**-7 if op.endswith("-a8") else 0.003)
     assert row.ours.value > 0
     assert (row.bytes > 0) == (row.unit != "B")
     assert (row.baseline is None) == op.startswith("tbe-bf16")  # FBGEMM has no such tables.
     assert not any("wrong" in reason for reason in row.absent.values())
     assert table_rows(capsys.readouterr().out)[0][0].startswith(f"{op} {shape}")
+
+
+def test_aiters_table_of_fused_moe_chooses_the_op(bench, tmp_path):
+    (tmp_path / "fmoe.csv").write_text(
+        "token,model_dim,inter_dim,expert,topk,q_dtype_w,use_g1u1\n3,64,32,5,2,torch.int8,0\n"
+    )
+    (row,) = bench("--shapes", str(tmp_path / "fmoe.csv")).rows
+    assert row.work.name == "fused_moe-int8 3x32x64 5 groups top 2 no gate"
+    assert row.baseline.startswith("transformers")
 
 
 def test_an_op_that_raises_costs_one_case(bench, monkeypatch):

@@ -342,3 +342,55 @@ def test_yaml_is_read_without_a_file():
     text = "- {M: 3072, N: 48, K: 1024}\n"
     assert (hipblaslt.is_yaml(text), hipblaslt.is_yaml("48x3072x1024")) == (True, False)
     assert [str(entry.shape) for entry in hipblaslt.from_yaml(text)] == EXPECTED[:1]
+
+
+MOE_TABLE = (
+    "cu_num,token,model_dim,inter_dim,expert,topk,q_dtype_w,q_type,use_g1u1\n"
+    "80,16,7168,256,256,8,torch.float8_e4m3fnuz,QuantType.per_1x128,1\n"
+    "80,4,2304,1536,8,2,torch.bfloat16,QuantType.No,0\n"
+    "256,32,3072,3072,128,4,torch.float4_e2m1fn_x2,QuantType.per_1x32,1\n"
+)
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t"])
+def test_aiters_table_of_fused_moe(saved, delimiter):
+    path = saved("Tuned\r\n\r\n" + MOE_TABLE.replace(",", delimiter), "utf-8-sig")
+    assert [(str(each.shape), *each[2:]) for each in shapes.resolve(str(path), [1])] == [
+        ("16x256x7168", 256, 8, True, "fused_moe-groupwise"),
+        ("4x1536x2304", 8, 2, False, "fused_moe-bf16"),
+        ("32x3072x3072", 128, 4, True, "fused_moe-mxfp4"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (",8,2,", ",8,9,", "line 3: topk is 9, but expert is only 8"),
+        ("7168", "7.168", "line 2: model_dim is '7.168'"),
+        ("torch.bfloat16", "torch.int2", "line 3: q_dtype_w is 'torch.int2'"),
+        ("No,0", "No,2", "line 3: use_g1u1 is '2'"),
+    ],
+)
+def test_a_bad_row_of_that_table(saved, old, new, message):
+    with pytest.raises(shapes.ShapeError, match=message):
+        shapes.resolve(str(saved(MOE_TABLE.replace(old, new))), [1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        ("Qwen3Moe", ("5x768x2048", 128, 8, True)),
+        ("DeepseekV3", ("5x2048x7168", 256, 8, True)),
+        ("GptOss", ("5x2880x2880", 128, 4, True)),
+        ("Llama4", ("5x8192x5120", 16, 1, True)),
+        ("NemotronH", ("5x7688x4096", 8, 2, False)),
+    ],
+)
+def test_a_models_layer_of_experts(tmp_path, kind, expected):
+    import transformers
+
+    getattr(transformers, f"{kind}Config")().save_pretrained(tmp_path)
+    (entry,) = shapes.resolve(str(tmp_path), [5], of_experts=True)
+    assert (str(entry.shape), *entry[2:5]) == expected
+    with pytest.raises(shapes.ShapeError, match="has no experts"):
+        shapes.resolve("llama3-8b", [5], of_experts=True)

@@ -12,16 +12,17 @@ from architectures import CAUSAL, EXPERTS, NOT_BUILT, OTHERS, VOCABULARY, build,
 from genai_ops import GenAIOpsConfig, load_model, quantize_model, save_model, skipped_layers
 from genai_ops.cli import main
 from genai_ops.nn import Fp8Experts, QuantizedLinear
-from models import distance
+from genai_ops.nn.convert import swap_in
+from models import dequantized, distance, widened
 
 ONE_OF_EACH_KIND = (
     "FalconForCausalLM",  # A subclass of Linear.
     "GPT2LMHeadModel",  # Conv1D.
-    "GptOssForCausalLM",  # Experts that stay float.
+    "GptOssForCausalLM",  # Transposed and interleaved experts, with biases.
     "GraniteMoeForCausalLM",  # Experts that transformers reads only as one tensor.
     "HrmTextForCausalLM",  # Layers that are stored fused.
     "JambaForCausalLM",  # A parent reads dt_proj.weight.
-    "Llama4ForCausalLM",  # Transformers cannot read it.
+    "Llama4ForCausalLM",  # Experts that take every token.
     "LlavaForConditionalGeneration",  # Images.
     "LongcatFlashForCausalLM",  # A parent reads its router's weight.
     "MambaForCausalLM",
@@ -29,11 +30,7 @@ ONE_OF_EACH_KIND = (
     "WhisperForCausalLM",  # A tied head with another name.
     "Zamba2ForCausalLM",  # Layers that share weights.
 )
-UNREADABLE = {
-    "InklingForConditionalGeneration",
-    "Llama4ForCausalLM",
-    "Llama4ForConditionalGeneration",
-}
+UNREADABLE = {"InklingForConditionalGeneration"}
 
 
 def simulated(floats, model):
@@ -41,7 +38,7 @@ def simulated(floats, model):
     twin = copy.deepcopy(floats)
     for name, layer in model.named_modules():
         if isinstance(layer, Fp8Experts):
-            twin.get_submodule(name).forward = layer.forward
+            swap_in(twin, name, layer)
         elif isinstance(layer, QuantizedLinear):
             twin.get_submodule(name).forward = partial(rounded, twin.get_submodule(name))
     return twin
@@ -58,21 +55,15 @@ def linear_of(weight, bias):
     return linear
 
 
-def dequantized(model):
+def check_experts(floats, model):
+    """Against transformers' own, each of which has its own code for the activation."""
+    twin = widened(model, floats)
     for name, layer in model.named_modules():
-        if isinstance(layer, QuantizedLinear):
-            yield (
-                f"{name}.weight",
-                layer.dequantize().T if layer.was_transposed else layer.dequantize(),
-            )
-        elif isinstance(layer, Fp8Experts):
-            gate, up, down = (
-                each.weight.float() * each.weight_scale for each in list(layer.children())[:3]
-            )
-            yield from (
-                (f"{name}.gate_up_proj", torch.cat([gate, up], 1)),
-                (f"{name}.down_proj", down),
-            )
+        if isinstance(layer, Fp8Experts) and layer.kind.takes_routing:
+            x = torch.randn(9, layer.up_proj.in_features) * 8
+            given = x, torch.rand(9, layer.num_experts).argsort()[:, :2], torch.rand(9, 2)
+            with torch.no_grad():
+                assert distance(layer(*given), twin.get_submodule(name)(*given)) < 0.1
 
 
 def every(names):
@@ -98,6 +89,7 @@ def test_an_architecture(name, tmp_path):
     assert ("cannot read" in said) == (name in UNREADABLE)
     # A tiny random model can magnify FP8's rounding, so that is compared with the same rounding.
     assert torch.equal(expected, logits(simulated(floats, model)))
+    check_experts(floats, model)
     assert 0 < distance(expected, logits(floats)) < 0.5
     assert model.num_parameters() == floats.num_parameters() == loaded.num_parameters()
     layers = [each for each in model.modules() if isinstance(each, QuantizedLinear)]
@@ -117,6 +109,8 @@ def test_an_architecture(name, tmp_path):
         assert not any(report.values())
         assert distance(logits(theirs), expected) < 2 * distance(expected, logits(floats)) + 0.01
         for key, weight in dequantized(model):  # Running it has made transformers widen these.
+            if "Llama4" in name and ".experts." in key:  # It has made a layer of each.
+                continue
             tolerance = 1e-6 if folder == "ours" else 0.05  # The command copies some floats.
             assert (theirs.get_parameter(key) - weight).norm() <= tolerance * weight.norm()
 

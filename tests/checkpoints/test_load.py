@@ -49,7 +49,7 @@ def test_each_layer_computes_what_its_format_says(tmp_path, name):
 
 @pytest.mark.parametrize("family", MOE_FAMILIES)
 @pytest.mark.parametrize("name", ["deepseek", "compressed dynamic", "modelopt"])
-def test_experts_run_on_the_grouped_ops(tmp_path, family, name):
+def test_experts_run_as_one_call(tmp_path, family, name):
     floats = tiny(family)
     write(floats, FORMATS[name], tmp_path)
     model = load_model(tmp_path)
@@ -58,10 +58,7 @@ def test_experts_run_on_the_grouped_ops(tmp_path, family, name):
     with torch.profiler.profile() as profile:
         assert distance(ours(*inputs), theirs(*inputs).detach()) < 0.1
     assert type(ours) is Fp8Experts
-    assert (
-        sum(bool(re.match("genai_ops::f8f8.*grouped", event.name)) for event in profile.events())
-        == 3
-    )
+    assert [each.name for each in profile.events() if "genai" in each.name] == ["genai_ops::_fused_moe"]
     assert distance(logits(model), logits(floats)) < 0.1
 
 

@@ -200,10 +200,9 @@ def test_gguf_is_refused_by_name(tmp_path):
     ("family", "name"),
     [("Qwen3Moe", "gptq desc_act"), ("Mixtral", "awq"), ("Qwen3Moe", "compressed mxfp8")],
 )
-def test_experts_are_widened_with_a_warning(tmp_path, family, name):
+def test_experts_keep_their_codes(tmp_path, family, name):
     values = write(tiny(family), LOW_BIT[name], tmp_path)
-    with pytest.warns(UserWarning, match=r"no grouped GEMM runs \w+ experts, so they are widened"):
-        model = load_model(tmp_path)
+    model = load_model(tmp_path)
     experts = model.model.layers[1].mlp.experts
     own = {
         key.rpartition(".")[2]: each
@@ -213,8 +212,11 @@ def test_experts_are_widened_with_a_warning(tmp_path, family, name):
     gate, up, down = map(
         own.get, ("w1", "w3", "w2") if "w1" in own else ("gate_proj", "up_proj", "down_proj")
     )
-    assert torch.equal(experts.gate_up_proj[3], torch.cat([gate, up]))
-    assert torch.equal(experts.down_proj[3], down)
+    for held, expected in zip(experts.projections(), (gate, up, down), strict=True):
+        assert torch.equal(held.dequantize()[3], expected)
+    x, chosen = torch.randn(3, 64), torch.full((3, 1), 3)
+    expected = (torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
+    assert distance(experts(x, chosen, torch.ones(3, 1)), expected) < 2**-6
     assert len(names_of(model, QuantizedLinear)) == 8
 
 

@@ -9,7 +9,7 @@ import transformers
 
 from architectures import build
 from checkpoints.low_bit import LOW_BIT, write
-from genai_ops import GenAIOpsConfig, load_model, quantize_model, save_model
+from genai_ops import GenAIOpsConfig, load_model, quantize_model, save_model, skipped_layers
 from genai_ops.cli import main
 from genai_ops.nn import ALL_RECIPES, QuantizedLinear
 from genai_ops.weights.recipes import FORMATS
@@ -74,9 +74,10 @@ def test_a_conv1d_keeps_its_codes(tmp_path):
 
 
 def test_experts_and_layers_that_do_not_fill_a_block_are_saved_as_floats(tmp_path):
-    (floats := tiny("Qwen3Moe", head_dim=12)).save_pretrained(tmp_path / "float")
+    (floats := tiny("Qwen3Moe", head_dim=12, moe_intermediate_size=48)).save_pretrained(tmp_path / "float")
     with pytest.warns(UserWarning, match="stay as they are"):
         model = quantize_model(floats, "int4")
+    assert "down_proj's in_features is 48" in skipped_layers(model)["model.layers.0.mlp.experts"]
     with pytest.warns(UserWarning, match="takes the float experts of .* for packed ones"):
         save_model(model, tmp_path / "saved")
     assert main(["quantize", f"{tmp_path}/float", f"{tmp_path}/out", "--recipe=int4"]) == 0

@@ -79,7 +79,6 @@ def test_experts_are_saved_in_one_form(backend):
     (floats, experts), inputs = experts_of("rowwise"), routed(5)
     expected, state = experts(*inputs), experts.state_dict()
     assert state["up_proj.weight"].dtype == E4M3
-    assert experts.up_proj.weight.dtype == genai_ops.default_fp8(expected.device)
     # The second is what a quantized model's state dict held while its experts stayed float.
     for saved in (state, floats.state_dict()):
         other = experts_of("rowwise")[1]

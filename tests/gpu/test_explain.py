@@ -36,8 +36,9 @@ def test_every_op_on_every_architecture(arch, shape):
     for op in calls.names():
         found = explain(op, fitted(op, shape), arch)
         assert found.kernel in found.steps
+        is_a_gpus_moe = op.startswith("fused_moe") and found.kernel != "moe"
         assert found.copies < found.launches == len(found.steps)
-        if op.startswith(("f8", "bf16", "i8", "f4", "mx8")) or op in calls.LAYERS:
+        if op.startswith(("f8", "bf16", "i8", "f4", "mx8")) or op in calls.LAYERS or is_a_gpus_moe:
             assert min(*found.tile, found.blocks, found.split_k) >= 1
         else:
             assert found.tile is None

@@ -1,13 +1,14 @@
 """Two processes on loopback give one process's results."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from genai_ops import quantize_model, save_model
-from models import tiny
-from support import on_two_ranks
+from models import tiny, tiny_moe
+from support import on_two_ranks, run_script
 
 SCRIPT = Path(__file__).with_name("ranks.py")
 
@@ -28,6 +29,24 @@ def test_a_models_own_plan(tmp_path):
                 quantize_model(copy.deepcopy(floats), recipe), tmp_path / f"{family}-{recipe}"
             )
     assert on_two_ranks(SCRIPT.with_name("own_plan.py"), tmp_path).count("done") == 2
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_expert_parallelism(tmp_path, ranks):
+    """Without torchrun, which would itself stop the others when rank 1 dies."""
+    for family, recipe in (("GptOss", "mxfp4"), ("Qwen3Moe", "rowwise"), ("Llama4", None)):
+        (floats := tiny_moe(family)).save_pretrained(tmp_path / family)
+        if recipe:
+            skip = ["lm_head", *["self_attn"] * (family == "GptOss")]
+            save_model(quantize_model(floats, recipe, skip), tmp_path / f"{family}-{recipe}")
+
+    def run(rank):
+        place = dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) | {"WORLD_SIZE": str(ranks)}
+        script = SCRIPT.with_name("expert_ranks.py")
+        return run_script(script, tmp_path, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", **place)
+
+    with ThreadPoolExecutor(ranks) as pool:
+        assert "".join(pool.map(run, range(ranks))).count("done") == ranks - 1
 
 
 @pytest.mark.slow

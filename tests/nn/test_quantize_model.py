@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from genai_ops import load_model, quantize_model
-from genai_ops.nn import ALL_RECIPES, Fp8Experts, Fp8Linear, QuantizedLinear
+from genai_ops.nn import ALL_RECIPES, Fp8Experts, Fp8Linear, QuantizedExperts, QuantizedLinear
 from genai_ops.weights.recipes import RECIPES
 from models import (
     MOE_FAMILIES,
@@ -140,9 +140,7 @@ def test_a_mixture_of_experts_matches_its_reference(family, recipe):
 
 
 @pytest.mark.parametrize("recipe", ALL_RECIPES)
-def test_experts_stay_float_unless_a_grouped_gemm_takes_the_recipe(recipe, recwarn):
+def test_experts_take_every_recipe(recipe):
     model = quantize_model(tiny("Qwen3Moe"), recipe)
-    is_fp8 = recipe in RECIPES
-    assert bool(names_of(model, Fp8Experts)) == is_fp8
-    assert any("stay as they are" in str(each.message) for each in recwarn) != is_fp8
+    assert len(names_of(model, Fp8Experts if recipe in RECIPES else QuantizedExperts)) == 2
     assert isinstance(model.model.layers[0].self_attn.q_proj, QuantizedLinear)

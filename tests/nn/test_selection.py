@@ -26,7 +26,7 @@ from support import ROOT, run_python
         ("BertLMHeadModel", "predictions.decoder", "it is an output head"),
         ("LlamaForSequenceClassification", "score", "it is an output head"),
         ("BertForQuestionAnswering", "qa_outputs", "it is an output head"),
-        ("GptOssForCausalLM", "mlp.experts", "no grouped GEMM runs experts like GptOssExperts"),
+        ("JetMoeForCausalLM", "mlp.input_linear", "JetMoeParallelExperts is not on transformers' interface for experts"),
         ("T5ForConditionalGeneration", "wo", "the model keeps it in fp32"),
     ],
 )

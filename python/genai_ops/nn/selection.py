@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from genai_ops.nn.expert_weights import ExpertWeights
 from genai_ops.nn.experts import is_fused_experts, why_experts_are_unfit
 from genai_ops.nn.floats import is_conv1d, is_linear, is_plain
 from genai_ops.nn.migration import accept_codes
@@ -42,7 +43,8 @@ def matrix_elements(module: nn.Module) -> int:
 
 def _is_experts(module: nn.Module) -> bool:
     name = type(module).__name__
-    return "Expert" in name and "Norm" not in name and matrix_elements(module) > 0
+    is_float = "Norm" not in name and not isinstance(module, ExpertWeights)
+    return "Expert" in name and is_float and matrix_elements(module) > 0
 
 
 def _inputs(layer: Any) -> int:

@@ -103,6 +103,9 @@ class op:
         self._parameters = signature.parameters
         self._defaults = tuple(each.default for each in self._parameters.values())
         schema = SCHEMAS[name] = self._schema(signature.return_annotation or NoneType)
+        self._sparse_lists = [
+            key for key, each in self._parameters.items() if _type(each.annotation) == "Tensor?[]"
+        ]
         kernel = getattr(core, name) if self.fake and not self.in_python else declared
         if self.output:
             self._define_returning_its_output(schema, kernel)
@@ -186,7 +189,9 @@ class op:
                 return overload(*args)
 
         is_enabled = torch.is_grad_enabled()
-        if not torch._C._any_requires_grad(*args) and not derivatives.is_differentiated():
+        # Torch's own test passes over a list that holds a None.
+        listed = (each for name in self._sparse_lists for each in self._named(args)[name])
+        if not torch._C._any_requires_grad(*args, *listed) and not derivatives.is_differentiated():
             with torch._C._AutoDispatchBelowAutograd():
                 return overload(*args)
         tensors, named, name = self._tensors(args), self._named(args), self._caller(args)
