@@ -26,8 +26,10 @@ uint32_t rows_that_fit(int64_t rows, const Matrix& operand, int64_t k) {
   return rows * operand.row_bytes <= kMostBytes ? rows : kMostBytes / operand.row_bytes;
 }
 
+// For groups, table_for(a tile's rows, its columns) gives the Table.
+template <class TableFor>
 Work work_of(const Queue& queue, const Selection& selection, const GemmShape& shape,
-             std::span<const GroupedGemm> parts, float factor) {
+             std::span<const GroupedGemm> parts, float factor, const TableFor& table_for) {
   const GroupedGemm& first = parts[0];
   Work work{};
   work.whole = first.whole;
@@ -45,11 +47,8 @@ Work work_of(const Queue& queue, const Selection& selection, const GemmShape& sh
     n = std::max(n, part.whole.n);
   }
 
-  Table table{nullptr, ceil_div(first.whole.m, work.rows)};
-  if (shape.grouped) {
-    table = parts.size() > 1 ? build_table(queue, parts, work.rows)
-                             : build_table(queue, first, work.rows, work.columns);
-  }
+  const Table table = shape.grouped ? table_for(work.rows, work.columns)
+                                    : Table{nullptr, ceil_div(first.whole.m, work.rows)};
   const int64_t across = shape.groups_along_n ? 1 : ceil_div(n, work.columns);
   if (double(table.size) * across * work.slices > INT32_MAX) {
     throw std::length_error("the problem takes over 2^31 blocks on this back end");
@@ -63,6 +62,14 @@ Work work_of(const Queue& queue, const Selection& selection, const GemmShape& sh
         queue.allocate_array<float>(int64_t{work.blocks()} * work.rows * work.columns + kSpare);
   }
   return work;
+}
+
+Work work_of(const Queue& queue, const Selection& selection, const GemmShape& shape,
+             std::span<const GroupedGemm> parts, float factor) {
+  return work_of(queue, selection, shape, parts, factor, [&](int64_t rows, int64_t columns) {
+    return parts.size() > 1 ? build_table(queue, parts, rows)
+                            : build_table(queue, parts[0], rows, columns);
+  });
 }
 
 void run(const Queue& queue, const Instance& instance, const Work& work) {
@@ -100,6 +107,38 @@ void gemm(const Queue& queue, const GemmProblem& problem) {
   run(queue, selection.instance, work_of(queue, selection, shape, parts, factor));
 }
 
+class ExpertTiles : public gpu::ExpertGemms {
+ public:
+  explicit ExpertTiles(const Queue& queue) : queue_(queue) {}
+
+  // Says whether a tile takes the stage.
+  bool add(const gpu::Stage& stage) {
+    const std::vector<GroupedGemm> parts(stage.parts.begin(), stage.parts.end());
+    const GemmShape shape = gpu::shape_of(stage.problem, parts);
+    const Selection selection = select_unsplit(instances(), shape, queue_.machine(), queue_.choice());
+    for (const GroupedGemm& part : parts) {
+      if (!gpu::needs_no_staging(stage.problem, part, selection.form)) return false;
+    }
+    const auto table_for = [&](int64_t rows, int64_t) -> Table {
+      const int64_t each = table_size(parts[0], rows), size = each * parts.size();
+      GemmGroup* const bands = queue_.allocate_array<GemmGroup>(size);
+      for (size_t i = 0; i < parts.size(); ++i) tables_.push_back({parts[i], rows, bands + i * each});
+      return {bands, size};
+    };
+    const float factor = gpu::factor_for(stage.problem, parts[0], selection.form);
+    launches_.emplace_back(selection.instance, work_of(queue_, selection, shape, parts, factor, table_for));
+    return true;
+  }
+
+  void sort(const gpu::SortWork& work) const override { sort_and_write_tables(queue_, work, tables_); }
+  void multiply(size_t stage) const override { run(queue_, launches_[stage].first, launches_[stage].second); }
+
+ private:
+  const Queue& queue_;
+  std::vector<ExpertTable> tables_;
+  std::vector<std::pair<Instance, Work>> launches_;
+};
+
 const WeightLayout& layout_for(const WeightUse& use) {
   const bool preshuffles =
       use.element == Dtype::e4m3fn && use.has_fp8_rows && prefers_preshuffled(instances(), use.k);
@@ -113,6 +152,6 @@ const WeightLayout& layout_for(const WeightUse& use) {
 const char* genai_ops::genai_ops_open(int32_t abi, const char*, Backend* backend,
                                       bool only_explains) {
   using namespace ck_ops;
-  return gpu::open<ck_ops::gemm>(abi, backend, only_explains, gpu::choices({kSkinny}, instances()),
+  return gpu::open<ck_ops::gemm, gpu::plan_each_stage<ExpertTiles>>(abi, backend, only_explains, gpu::choices({kSkinny}, instances()),
                                  ck_ops::layout_for);
 }

@@ -137,6 +137,14 @@ Selection select(std::span<const Instance> instances, const GemmShape& p, int64_
   throw std::logic_error("the tile table has no row for this problem");
 }
 
+Selection select_unsplit(std::span<const Instance> instances, const GemmShape& p,
+                         const gpu::Machine& machine, std::string_view choice) {
+  Selection selection = select(instances, p, 1, machine, choice);
+  const bool is_skinny = selection.instance.launch == launch_skinny;
+  selection.slice_k = is_skinny ? round_up(p.most_k, kGroupwiseSide) : slice_k_of(selection.instance, p, 1);
+  return selection;
+}
+
 bool prefers_preshuffled(std::span<const Instance> instances, int64_t k) {
   // Below this, the largest tiles have no kernel.
   constexpr int64_t kShallowest = 512;

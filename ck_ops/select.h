@@ -24,6 +24,10 @@ struct Selection {
 Selection select(std::span<const Instance> instances, const GemmShape& problem, int64_t split_k,
                  const gpu::Machine& machine, std::string_view choice);
 
+// The same, with all of K in one slice.
+Selection select_unsplit(std::span<const Instance> instances, const GemmShape& problem,
+                         const gpu::Machine& machine, std::string_view choice);
+
 // For a mixed-input GEMM with no groups, if a tile reads its codes in place.
 std::optional<Selection> select_mixed(std::span<const Instance> instances, const GemmShape& problem,
                                       const MixedInputs& inputs, const gpu::Machine& machine,

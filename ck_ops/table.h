@@ -7,6 +7,7 @@
 
 #include "ck_ops/work.h"
 #include "gpu_ops/gemm/copies.h"
+#include "gpu_ops/moe/moe.h"
 
 namespace genai_ops::ck_ops {
 
@@ -20,5 +21,16 @@ struct Table {
 Table build_table(const gpu::Queue& queue, const GroupedGemm& gemm, int64_t rows, int64_t columns);
 // For a list.
 Table build_table(const gpu::Queue& queue, std::span<const GroupedGemm> parts, int64_t rows);
+
+// Room for the bands of one projection of a mixture of experts.
+struct ExpertTable {
+  GroupedGemm gemm;
+  int64_t rows;
+  GemmGroup* bands;
+};
+
+int64_t table_size(const GroupedGemm& experts, int64_t rows);
+void sort_and_write_tables(const gpu::Queue& queue, const gpu::SortWork& work,
+                           std::span<const ExpertTable> tables);
 
 }  // namespace genai_ops::ck_ops

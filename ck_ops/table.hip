@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "gpu_ops/batch.h"
-#include "gpu_ops/wave.h"
+#include "gpu_ops/moe/sort_pairs.h"
 
 namespace genai_ops::ck_ops {
 namespace {
@@ -41,8 +41,7 @@ GENAI_DEVICE void write_tiles(const GroupedGemm& gemm, const GemmGroup& group, i
 constexpr int64_t first_entry(const GroupedGemm& gemm, int64_t rows, int64_t columns, int64_t group,
                               int64_t start) {
   const GroupAxis axis = gemm.grouping.axis;
-  // While decoding, most experts have no rows, and there are fewer rows than groups.
-  if (axis == GroupAxis::m) return std::min(start, start / rows + group);
+  if (axis == GroupAxis::m) return gpu::first_band(group, start, rows);
   return (axis == GroupAxis::n ? start / columns + group : group) * ceil_div(gemm.whole.m, rows);
 }
 
@@ -74,7 +73,30 @@ GENAI_KERNEL(kWave, 1) void list_kernel(gpu::Batch<Listed> batch, int64_t rows, 
   write_bands(group, rows, table + first, ceil_div(group.m, rows));
 }
 
+struct ExpertTables {
+  GENAI_DEVICE void write(int64_t expert, Span span) const {
+    for (int i = 0; i < count; ++i) {
+      const auto& [gemm, rows, bands] = each[i];
+      const Span own = gpu::bands_of(gemm, expert, span, rows);
+      write_bands(gemm.group(expert, span), rows, bands + own.start, own.size);
+    }
+  }
+
+  ExpertTable each[gpu::kMostProjections];
+  int32_t count;
+};
+
 }  // namespace
+
+int64_t table_size(const GroupedGemm& experts, int64_t rows) {
+  return gpu::first_band(experts.grouping.count, experts.total(), rows);
+}
+
+void sort_and_write_tables(const gpu::Queue& queue, const gpu::SortWork& work,
+                           std::span<const ExpertTable> tables) {
+  const int32_t count = tables.size();
+  gpu::sort_pairs(queue, work, ExpertTables{{tables[0], tables[count > 1], tables.back()}, count});
+}
 
 Table build_table(const gpu::Queue& queue, const GroupedGemm& gemm, int64_t rows, int64_t columns) {
   const int64_t size = first_entry(gemm, rows, columns, gemm.grouping.count, gemm.total());

@@ -1,4 +1,4 @@
-// The C interface of a GPU back end, which supplies only its GEMM.
+// The C interface of a GPU back end, which supplies only its GEMMs.
 #pragma once
 
 #include <vector>
@@ -6,6 +6,7 @@
 #include "core/entry.h"
 #include "gpu_ops/gemm/copies.h"
 #include "gpu_ops/mixed/lowering.h"
+#include "gpu_ops/moe/moe.h"
 #include "gpu_ops/ops.h"
 #include "gpu_ops/quantize/candidates.h"
 #include "gpu_ops/tbe/tbe.h"
@@ -17,13 +18,18 @@ const char* entry(const Launch* launch, const Problem* problem) {
   return error_of([&] { kSolve(Queue(*launch), *problem); });
 }
 
+template <PlanOnTiles kPlanExperts>
+void moe_with(const Queue& queue, const MoeProblem& problem) {
+  moe(queue, problem, kPlanExperts);
+}
+
 inline const WeightLayout& layout_for(const WeightUse& use) {
   const bool halves = use.element == Dtype::e4m3fn && kOwnFp8 == Dtype::e4m3fnuz && !use.is_mixed;
   return halves ? kHalvedRows : kPaddedRows;
 }
 
 // `gemm_kernels` are the GEMM's choices.
-template <auto kGemm>
+template <auto kGemm, PlanOnTiles kPlanExperts>
 const char* open(int32_t abi, Backend* backend, bool only_explains,
                  const std::vector<std::string>& gemm_kernels,
                  decltype(Backend::layout_for) layout = layout_for) {
@@ -32,7 +38,7 @@ const char* open(int32_t abi, Backend* backend, bool only_explains,
     if (!only_explains) require_a_device();
     static const std::string choices = [&] {
       std::string names;
-      for (const char* name : {kMixedSkinny, kMixedWiden}) names += name + std::string(" ");
+      for (const char* name : {kMixedSkinny, kMixedWiden, kMoeShort, kMoeTall, kMoeChunks}) names += name + std::string(" ");
       for (const std::string& name : gemm_kernels) names += name + " ";
       for (const auto& kernel : candidates()) names += kernel.name + std::string(" ");
       for (const auto& kernel : kUnrolls) names += kernel.name + std::string(" ");
@@ -51,6 +57,7 @@ const char* open(int32_t abi, Backend* backend, bool only_explains,
                 .fuses = [](const Prologue&) { return false; },
                 .pack = entry<pack>,
                 .gemm = entry<kGemm>,
+                .moe = entry<moe_with<kPlanExperts>>,
                 .quantize = entry<quantize>,
                 .microscale = entry<microscale>,
                 .dequantize = entry<dequantize>,

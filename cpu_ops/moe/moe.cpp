@@ -134,7 +134,7 @@ class Batch {
     for_rows(k, [&](int64_t index, Matrix spare) {
       uint8_t* values = x.row(rows_[index].token);
       if (p_.routing.weights_first) {
-        kernels_.scale_row[p_.dtype][p_.dtype](values, rows_[index].weight, spare.data, k);
+        kernels_.multiply_row[p_.dtype][p_.dtype](values, rows_[index].weight, spare.data, k);
         values = spare.data;
       }
       for (size_t i = 0; i < projections.size(); ++i) {
@@ -162,7 +162,7 @@ class Batch {
     const int64_t k = projection.weights.k;
     uint8_t* const row = to.rows.row(index);
     if (!prologue.quantizes()) {
-      kernels_.scale_row[dtype][Dtype::bf16](values, 1, prologue.orders ? spare : row, k);
+      kernels_.multiply_row[dtype][Dtype::bf16](values, 1, prologue.orders ? spare : row, k);
       const Counts orders{prologue.orders, Dtype::i32};
       for (int64_t i = 0; prologue.orders && i < k; ++i) {
         write(row, i, read<uint16_t>(spare, orders.clamped(expert * k + i, 0, k - 1)));
@@ -215,7 +215,7 @@ class Batch {
       for (size_t i = 0; i < rows_.size(); ++i) {
         const auto [token, _, weight] = rows_[i];
         if (token % worker.team_size != worker.index) continue;
-        kernels_.add_scaled_row(buffers_.results.row(i), p_.routing.weights_first ? 1 : weight,
+        kernels_.add_row[Dtype::bf16](buffers_.results.row(i), p_.routing.weights_first ? 1 : weight,
                                 reinterpret_cast<float*>(buffers_.sums.row(token)), width);
       }
     });
@@ -265,7 +265,7 @@ void moe(const Kernels& kernels, const MoeProblem& p, const Launch& launch) {
     }
     batch.run(first);
     parallel_for(tokens, team, [&](int64_t token) {
-      kernels.quantize.scale_row[Dtype::f32][p.dtype](buffers.sums.row(token), 1,
+      kernels.quantize.multiply_row[Dtype::f32][p.dtype](buffers.sums.row(token), 1,
                                                       p.y.row(first + token), width);
     });
   }

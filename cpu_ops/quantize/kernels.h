@@ -39,19 +39,15 @@ struct QuantizeKernels {
   ByDtype<ByDtype<void (*)(const EncodeArgs&)>> encode_stochastic;
   ByDtype<void (*)(const uint8_t* q, float scale, uint8_t* y, int64_t count)> dequantize;
   ByDtype<SiluMul> silu_mul, silu_mul_to_f32;
-  // y = x * factor. By x's type, then y's: either the same, or one of the two is fp32.
+  // y = x * factor. By x's type, then y's.
   ByDtype<ByDtype<void (*)(const uint8_t* x, float factor, uint8_t* y, int64_t count)>>
       multiply_row;
-  // `sums` is padded to a multiple of kWidestVector.
-  ByDtype<void (*)(const uint8_t* x, float* sums, int64_t count)> add_row;
+  // sums += x * factor. `sums` is padded to a multiple of kWidestVector.
+  ByDtype<void (*)(const uint8_t* x, float factor, float* sums, int64_t count)> add_row;
   ByDtype<void (*)(const MicroscaleProblem&, const MicroscaleRow&)> microscale;  // A whole row.
   // Of bf16. `up` may be null, and is readable up to a whole vector.
   void (*activate)(const Activation&, const uint8_t* gate, const uint8_t* up, uint8_t* y,
                    int64_t count);
-  // By x's type, then y's.
-  ByDtype<ByDtype<void (*)(const uint8_t* x, float factor, uint8_t* y, int64_t count)>> scale_row;
-  // x is bf16. Both are padded to whole vectors.
-  void (*add_scaled_row)(const uint8_t* x, float factor, float* sums, int64_t count);
   int64_t tile_bytes = kSmallTileBytes;  // The most that a tile of blocks should take.
 };
 

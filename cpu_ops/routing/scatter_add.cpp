@@ -28,7 +28,7 @@ void add_rows(const QuantizeKernels& kernels, const ScatterAddProblem& p,
   uint8_t* const bytes = reinterpret_cast<uint8_t*>(sums);
   kernels.multiply_row[p.dtype][Dtype::f32](y, 1, bytes, count);
   for (const int64_t source : sources) {
-    kernels.add_row[p.dtype](p.x.row(source) + offset, sums, count);
+    kernels.add_row[p.dtype](p.x.row(source) + offset, 1, sums, count);
   }
   kernels.multiply_row[Dtype::f32][p.dtype](bytes, 1, y, count);
 }

@@ -24,16 +24,14 @@ TensorMaps maps_of(const GroupedGemm& gemm, const Work& work, Box x, Box w, Box 
 
 }  // namespace
 
-void hopper_gemm(const gpu::Queue& queue, const Selection& selection, const gpu::GemmShape& shape,
-                 std::span<const GroupedGemm> parts, float factor, int64_t units,
-                 const Coding& w_coding) {
+HopperLaunch plan_hopper_gemm(const gpu::Queue& queue, const Selection& selection,
+                              const gpu::GemmShape& shape, const GroupedGemm& first, float factor,
+                              int64_t units) {
   const auto& [name, family, tile, kernel, _] = *selection.instance;
-  const GroupedGemm& first = parts[0];
   const int64_t tiles = gpu::tile_count(shape, tile);
   Work work{};
   work.whole.operands = first.whole, work.extent = extent_of(first.whole, first.y_dtype);
   work.x_scale_shift = std::countr_zero<uint64_t>(first.blocks.x_rows);
-  work.w_coding = w_coding;
   work.epilogue = {factor, first.y_dtype, first.bias_dtype};
   work.split = split_into(queue, selection.slices, ceil_div(shape.most_k, tile.k), tiles,
                           tile.m * tile.n, tile.warps());
@@ -44,15 +42,26 @@ void hopper_gemm(const gpu::Queue& queue, const Selection& selection, const gpu:
   if (!queue.explainer()) {
     work.whole.maps = maps_of(first, work, x_box, tile.w_box(family), tile.y_box(), shape.grouped);
   }
-  if (shape.grouped) build_table(queue, parts, work);
 
   Step step(name, tile.m, tile.n, tile.k, tiles * work.split.slices);
   step.k_slices = work.split.slices;
   // Only the device knows how many tiles uneven groups have.
   const int64_t blocks = shape.grouped ? units : std::min(units, step.blocks);
-  const int cluster = tile.cluster();
-  launch(queue, step, kernel,
-         {blocks - blocks % cluster, 1, kHopperThreads, kHopperSharedBytes, cluster}, work);
+  return {work, step, selection.instance, blocks - blocks % tile.cluster()};
+}
+
+void HopperLaunch::run(const gpu::Queue& queue) const {
+  const int cluster = instance->tile.cluster();
+  launch(queue, step, instance->kernel, {blocks, 1, kHopperThreads, kHopperSharedBytes, cluster}, work);
+}
+
+void hopper_gemm(const gpu::Queue& queue, const Selection& selection, const gpu::GemmShape& shape,
+                 std::span<const GroupedGemm> parts, float factor, int64_t units,
+                 const Coding& w_coding) {
+  HopperLaunch planned = plan_hopper_gemm(queue, selection, shape, parts[0], factor, units);
+  planned.work.w_coding = w_coding;
+  if (shape.grouped) build_table(queue, parts, planned.work);
+  planned.run(queue);
 }
 
 }  // namespace genai_ops::cutlass_ops

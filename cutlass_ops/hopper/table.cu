@@ -6,18 +6,14 @@
 #include "cutlass_ops/launch.h"
 #include "gpu_ops/batch.h"
 #include "gpu_ops/dependents.h"
-#include "gpu_ops/wave.h"
+#include "gpu_ops/moe/sort_pairs.h"
 
 namespace genai_ops::cutlass_ops {
 namespace {
 
 using gpu::kWave;
 
-struct Job {
-  TensorMaps models;
-  GroupedGemm gemm;  // Of a list, only the types count.
-  Group* groups;
-  Extent* extents;
+struct Job : TableJob {
   int32_t* clamp_flag;
 };
 
@@ -55,11 +51,11 @@ GENAI_DEVICE void write_map(TensorMap& to, const TensorMap& model, const Matrix&
   __syncwarp();
 }
 
-GENAI_DEVICE void enter(const Job& job, const GemmGroup& group) {
+GENAI_DEVICE void enter(const TableJob& job, int64_t index, const GemmGroup& group) {
   const GroupedGemm& gemm = job.gemm;
   const Extent extent = extent_of(group, gemm.y_dtype);
-  Group& entry = job.groups[blockIdx.x];
-  if (threadIdx.x == 0) job.extents[blockIdx.x] = extent, entry.operands = group;
+  Group& entry = job.groups[index];
+  if (threadIdx.x == 0) job.extents[index] = extent, entry.operands = group;
   if (extent.m == 0) return;
   write_map(entry.maps.x, job.models.x, group.x, group.m,
             readable_bytes(gemm.x_dtype, group.k, gemm));
@@ -73,26 +69,50 @@ GENAI_KERNEL(kWave, 1) void grouping_kernel(const __grid_constant__ Job job) {
   gpu::wait_for_earlier_kernels();
   gpu::let_the_next_kernel_start();
   const Span span = gpu::span_of(job.gemm, blockIdx.x, job.clamp_flag);
-  enter(job, gpu::staged_group(job.gemm, blockIdx.x, span));
+  enter(job, blockIdx.x, gpu::staged_group(job.gemm, blockIdx.x, span));
 }
 
 GENAI_KERNEL(kWave, 1) void list_kernel(const __grid_constant__ ListJob list) {
   gpu::wait_for_earlier_kernels();
   gpu::let_the_next_kernel_start();
-  enter(list.job, list.batch.items[blockIdx.x]);
+  enter(list.job, blockIdx.x, list.batch.items[blockIdx.x]);
 }
+
+struct ExpertTables {
+  GENAI_DEVICE void write(int64_t expert, Span span) const {
+    for (int i = 0; i < count; ++i) enter(jobs[i], expert, jobs[i].gemm.group(expert, span));
+  }
+
+  TableJob jobs[gpu::kMostProjections];
+  int32_t count;
+};
 
 }  // namespace
 
-void build_table(const gpu::Queue& queue, std::span<const GroupedGemm> parts, Work& work) {
-  const int64_t count = parts.size() * parts[0].grouping.count;
+std::vector<TableJob> allocate_table(const gpu::Queue& queue, std::span<const GroupedGemm> parts,
+                                     Work& work) {
+  const int64_t each = parts[0].grouping.count, count = parts.size() * each;
   uint8_t* const memory = queue.allocate(128 + count * (sizeof(Group) + sizeof(Extent)));
   Group* const groups = reinterpret_cast<Group*>(memory + -uintptr_t(memory) % 128);
   Extent* const extents = reinterpret_cast<Extent*>(groups + count);
   work.groups = groups, work.extents = extents, work.group_count = count;
-  const Job job{work.whole.maps, parts[0], groups, extents, queue.clamp_flag()};
+  std::vector<TableJob> jobs;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    jobs.push_back({work.whole.maps, parts[i], groups + i * each, extents + i * each});
+  }
+  return jobs;
+}
+
+void sort_and_write_tables(const gpu::Queue& queue, const gpu::SortWork& work,
+                           std::span<const TableJob> jobs) {
+  const int32_t count = jobs.size();
+  gpu::sort_pairs(queue, work, ExpertTables{{jobs[0], jobs[count > 1], jobs.back()}, count});
+}
+
+void build_table(const gpu::Queue& queue, std::span<const GroupedGemm> parts, Work& work) {
+  const Job job{allocate_table(queue, parts, work)[0], queue.clamp_flag()};
   if (parts.size() == 1) {
-    return launch(queue, "group table", grouping_kernel, {count, 1, kWave, 0}, job);
+    return launch(queue, "group table", grouping_kernel, {work.group_count, 1, kWave, 0}, job);
   }
   std::vector<GemmGroup> list;
   for (const GroupedGemm& part : parts) list.push_back(part.whole);

@@ -122,6 +122,11 @@ float factor_for(const GemmProblem& problem, const GroupedGemm& gemm, const Inpu
          undo_halving(gemm.x_dtype, form.x_dtype) * undo_halving(gemm.w_dtype, form.w_dtype);
 }
 
+bool needs_no_staging(const GemmProblem& problem, const GroupedGemm& gemm, const InputForm& form) {
+  return reason_to_copy(problem, gemm, form, false).empty() &&
+         reason_to_copy(problem, gemm, form, true).empty() && can_read_vectors(gemm, form);
+}
+
 GroupedGemm with_staged_inputs(const Queue& queue, const GemmProblem& problem,
                                const GroupedGemm& gemm, const InputForm& form) {
   GroupedGemm staged = gemm;

@@ -25,6 +25,9 @@ constexpr int64_t depth_unit(const InputForm& form) {
 // What the sums must be multiplied by, in that form.
 float factor_for(const GemmProblem& problem, const GroupedGemm& gemm, const InputForm& form);
 
+// Whether every operand has that form already.
+bool needs_no_staging(const GemmProblem& problem, const GroupedGemm& gemm, const InputForm& form);
+
 // In the result, x and w are aligned to 16 bytes and may be read up to a multiple of depth_unit.
 // Its groups are those of staged_group.
 GroupedGemm with_staged_inputs(const Queue& queue, const GemmProblem& problem,

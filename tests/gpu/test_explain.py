@@ -21,6 +21,8 @@ LAYERS = dict(zip(ALL_RECIPES, calls.LAYERS, strict=True))
 def fitted(op, shape):
     """The 4-bit and MX ops need whole blocks."""
     is_mixed = op in mixed_calls.OPS or op in calls.LAYERS.keys() - LAYERS_OF_8_BITS.keys()
+    if op.startswith("fused_moe"):
+        return shape[0], *(size - size % 32 for size in shape[1:])
     return (*shape[:2], shape[2] - shape[2] % 32) if is_mixed else shape
 
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu_ops/isa/common/microscale_kernel.h"
-#include "cpu_ops/isa/common/moe_kernels.h"
+#include "cpu_ops/isa/common/activation_kernel.h"
 #include "cpu_ops/isa/common/quantize_kernels.h"
 #include "cpu_ops/isa/common/row_kernels.h"
 #include "cpu_ops/isa/common/silu_kernel.h"
@@ -15,17 +15,14 @@ constexpr QuantizeKernels quantize_kernels() {
   static_assert(kWidestVector % Isa::kLanes == 0);
   QuantizeKernels kernels{};
   for_each_fp8([&]<Dtype kFp8>() { kernels.dequantize[kFp8] = dequantize<Isa, kFp8>; });
-  kernels.activate = activate<Isa>, kernels.add_scaled_row = add_scaled_row<Isa>;
+  kernels.activate = activate<Isa>;
   for_each_float([&]<Dtype kType>() {
-    for_each_float(
-        [&]<Dtype kOut>() { kernels.scale_row[kType][kOut] = scale_row<Isa, kType, kOut>; });
     kernels.raise_amaxes[kType] = raise_amaxes<Isa, kType>;
     kernels.microscale[kType] = microscale_row_of<Isa, kType>;
     kernels.silu_mul[kType] = silu_mul<Isa, kType, kType>;
     kernels.silu_mul_to_f32[kType] = silu_mul<Isa, kType, Dtype::f32>;
-    kernels.multiply_row[kType][kType] = multiply_row<Isa, kType, kType>;
-    kernels.multiply_row[kType][Dtype::f32] = multiply_row<Isa, kType, Dtype::f32>;
-    kernels.multiply_row[Dtype::f32][kType] = multiply_row<Isa, Dtype::f32, kType>;
+    for_each_float(
+        [&]<Dtype kOut>() { kernels.multiply_row[kType][kOut] = multiply_row<Isa, kType, kOut>; });
     kernels.add_row[kType] = add_row<Isa, kType>;
     kernels.encode[kType][Dtype::i8] = encode<Isa, kType, Dtype::i8, false>;
     for_each_fp8([&]<Dtype kFp8>() {

@@ -16,6 +16,7 @@ _KINDS = {
     "pooled": ("pooled_", "prefetch"),
     "no_bag": ("no_bag_", "prefetch"),
     "pointwise": ("shape_",),
+    "moe": ("moe_",),
 }
 
 
