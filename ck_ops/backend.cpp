@@ -115,23 +115,30 @@ class ExpertTiles : public gpu::ExpertGemms {
   bool add(const gpu::Stage& stage) {
     const std::vector<GroupedGemm> parts(stage.parts.begin(), stage.parts.end());
     const GemmShape shape = gpu::shape_of(stage.problem, parts);
-    const Selection selection = select_unsplit(instances(), shape, queue_.machine(), queue_.choice());
+    const Selection selection =
+        select_unsplit(instances(), shape, queue_.machine(), queue_.choice());
     for (const GroupedGemm& part : parts) {
       if (!gpu::needs_no_staging(stage.problem, part, selection.form)) return false;
     }
     const auto table_for = [&](int64_t rows, int64_t) -> Table {
       const int64_t each = table_size(parts[0], rows), size = each * parts.size();
       GemmGroup* const bands = queue_.allocate_array<GemmGroup>(size);
-      for (size_t i = 0; i < parts.size(); ++i) tables_.push_back({parts[i], rows, bands + i * each});
+      for (size_t i = 0; i < parts.size(); ++i)
+        tables_.push_back({parts[i], rows, bands + i * each});
       return {bands, size};
     };
     const float factor = gpu::factor_for(stage.problem, parts[0], selection.form);
-    launches_.emplace_back(selection.instance, work_of(queue_, selection, shape, parts, factor, table_for));
+    launches_.emplace_back(selection.instance,
+                           work_of(queue_, selection, shape, parts, factor, table_for));
     return true;
   }
 
-  void sort(const gpu::SortWork& work) const override { sort_and_write_tables(queue_, work, tables_); }
-  void multiply(size_t stage) const override { run(queue_, launches_[stage].first, launches_[stage].second); }
+  void sort(const gpu::SortWork& work) const override {
+    sort_and_write_tables(queue_, work, tables_);
+  }
+  void multiply(size_t stage) const override {
+    run(queue_, launches_[stage].first, launches_[stage].second);
+  }
 
  private:
   const Queue& queue_;
@@ -152,6 +159,6 @@ const WeightLayout& layout_for(const WeightUse& use) {
 const char* genai_ops::genai_ops_open(int32_t abi, const char*, Backend* backend,
                                       bool only_explains) {
   using namespace ck_ops;
-  return gpu::open<ck_ops::gemm, gpu::plan_each_stage<ExpertTiles>>(abi, backend, only_explains, gpu::choices({kSkinny}, instances()),
-                                 ck_ops::layout_for);
+  return gpu::open<ck_ops::gemm, gpu::plan_each_stage<ExpertTiles>>(
+      abi, backend, only_explains, gpu::choices({kSkinny}, instances()), ck_ops::layout_for);
 }

@@ -141,7 +141,8 @@ Selection select_unsplit(std::span<const Instance> instances, const GemmShape& p
                          const gpu::Machine& machine, std::string_view choice) {
   Selection selection = select(instances, p, 1, machine, choice);
   const bool is_skinny = selection.instance.launch == launch_skinny;
-  selection.slice_k = is_skinny ? round_up(p.most_k, kGroupwiseSide) : slice_k_of(selection.instance, p, 1);
+  selection.slice_k =
+      is_skinny ? round_up(p.most_k, kGroupwiseSide) : slice_k_of(selection.instance, p, 1);
   return selection;
 }
 

@@ -46,9 +46,9 @@ Ops single_gemms(), grouped_gemms(), list_gemms(), int4_gemms(), microscaled_gem
     tbe_ops(), bucketize_ops(), sort_ops(), gather_ops(), scatter_ops(), moe_ops();
 
 inline constexpr auto kOpFamilies = {
-    single_gemms,      grouped_gemms,    list_gemms,     int4_gemms,
-    microscaled_gemms, linear_ops,       microscale_ops, row_quantizers,
-    block_quantizers,  whole_quantizers, pointwise_ops,  tbe_ops,
-    bucketize_ops,     sort_ops,         gather_ops,     scatter_ops, moe_ops};
+    single_gemms,  grouped_gemms,  list_gemms,     int4_gemms,       microscaled_gemms,
+    linear_ops,    microscale_ops, row_quantizers, block_quantizers, whole_quantizers,
+    pointwise_ops, tbe_ops,        bucketize_ops,  sort_ops,         gather_ops,
+    scatter_ops,   moe_ops};
 
 }  // namespace genai_ops

@@ -86,15 +86,19 @@ class ExpertTiles : public gpu::ExpertGemms {
     const Device device = device_of(queue_);
     const Selection selection = select(instances(), device, shape, 1, queue_.choice());
     for (const GroupedGemm& part : parts) {
-      if (!selection.instance || !gpu::needs_no_staging(stage.problem, part, selection.form)) return false;
+      if (!selection.instance || !gpu::needs_no_staging(stage.problem, part, selection.form))
+        return false;
     }
     const float factor = gpu::factor_for(stage.problem, parts[0], selection.form);
     launches_.push_back(plan_hopper_gemm(queue_, selection, shape, parts[0], factor, device.units));
-    for (const TableJob& job : allocate_table(queue_, parts, launches_.back().work)) jobs_.push_back(job);
+    for (const TableJob& job : allocate_table(queue_, parts, launches_.back().work))
+      jobs_.push_back(job);
     return true;
   }
 
-  void sort(const gpu::SortWork& work) const override { sort_and_write_tables(queue_, work, jobs_); }
+  void sort(const gpu::SortWork& work) const override {
+    sort_and_write_tables(queue_, work, jobs_);
+  }
   void multiply(size_t stage) const override { launches_[stage].run(queue_); }
 
  private:
@@ -111,6 +115,6 @@ const char* genai_ops::genai_ops_open(int32_t abi, const char*, Backend* backend
   using namespace cutlass_ops;
   std::vector<std::string> portable{kPortable};
   for (const PortableRow& row : kPortableRows) portable.push_back(row.choice);
-  return gpu::open<cutlass_ops::gemm, gpu::plan_each_stage<ExpertTiles>>(abi, backend, only_explains,
-                                      gpu::choices(portable, instances()));
+  return gpu::open<cutlass_ops::gemm, gpu::plan_each_stage<ExpertTiles>>(
+      abi, backend, only_explains, gpu::choices(portable, instances()));
 }

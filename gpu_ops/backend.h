@@ -38,7 +38,8 @@ const char* open(int32_t abi, Backend* backend, bool only_explains,
     if (!only_explains) require_a_device();
     static const std::string choices = [&] {
       std::string names;
-      for (const char* name : {kMixedSkinny, kMixedWiden, kMoeShort, kMoeTall, kMoeChunks}) names += name + std::string(" ");
+      for (const char* name : {kMixedSkinny, kMixedWiden, kMoeShort, kMoeTall, kMoeChunks})
+        names += name + std::string(" ");
       for (const std::string& name : gemm_kernels) names += name + " ";
       for (const auto& kernel : candidates()) names += kernel.name + std::string(" ");
       for (const auto& kernel : kUnrolls) names += kernel.name + std::string(" ");

@@ -53,7 +53,9 @@ def check_moe(*arguments, **options):
     actual = genai_ops.fused_moe(*arguments, **options)
     expected = genai_ops.reference.fused_moe(*arguments, **options)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
-    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=1e-30)
+    errors = (actual.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(
+        min=1e-30
+    )
     if errors.numel():
         assert errors.max() < 2**-4, errors
         assert errors.median() < 2**-6, errors

@@ -202,7 +202,9 @@ def _layer_ops():
 
 
 def _expert_ops():
-    up, down = (ExpertWeights.from_float(torch.randn(3, *shape))._operands() for shape in ((12, 8), (8, 6)))
+    up, down = (
+        ExpertWeights.from_float(torch.randn(3, *shape))._operands() for shape in ((12, 8), (8, 6))
+    )
     x, chosen = {"x": torch.randn(4, 8)}, {"topk_ids": torch.tensor([[2], [0], [3], [2]])}
     form = {"in_features": 8, "recipe": up.recipe, "layout": up.layout}
     linear = x | chosen | {"parts": up.parts, "out_features": 12} | form
@@ -210,11 +212,18 @@ def _expert_ops():
     fused |= {"expert_mask": None, "gate": [], "up": up.parts, "down": down.parts}
     fused |= {"in_features": 8, "up_rows": 12, "inner": 6, "out_features": 8}
     for name, each in (("up", up), ("down", down)):
-        fused |= {f"{name}_recipe": each.recipe, f"{name}_layout": each.layout, f"{name}_in_int8": False}
+        fused |= {
+            f"{name}_recipe": each.recipe,
+            f"{name}_layout": each.layout,
+            f"{name}_in_int8": False,
+        }
     fused |= {"activation": "silu", "alpha": 1.0, "limit": None, "weights_first": False}
     return {
         "_expert_linear": linear | {"in_int8": False, "caller": "experts"},
-        "_expert_input_gradient": {"gradient": torch.randn(4, 12)} | chosen | {"parts": up.parts} | form,
+        "_expert_input_gradient": {"gradient": torch.randn(4, 12)}
+        | chosen
+        | {"parts": up.parts}
+        | form,
         "_fused_moe": fused | {"has_idle_index": False, "caller": "experts"},
     }
 

@@ -101,7 +101,8 @@ Activation activation_named(Call& call, std::string_view name, double alpha,
   const auto found = std::ranges::find(kActivationNames, name);
   if (found == std::end(kActivationNames)) {
     std::string names;
-    for (const char* each : kActivationNames) names += (names.empty() ? "" : ", ") + std::string(each);
+    for (const char* each : kActivationNames)
+      names += (names.empty() ? "" : ", ") + std::string(each);
     call.fail("activation is '" + std::string(name) + "', but must be one of " + names);
   }
   for (const auto& [label, value] : {std::pair{"alpha", alpha}, {"limit", limit.value_or(1)}}) {
@@ -113,11 +114,12 @@ Activation activation_named(Call& call, std::string_view name, double alpha,
 
 // With no `gate`, `up` has `inner` rows and no gate, or twice as many with the gate's first.
 Tensor fused_moe(Call& call, Handle x, Handle indices, Handle weights, Handle mask, List gate,
-                 List up, List down, int64_t in_features, int64_t up_rows, int64_t inner, int64_t out_features,
-                 std::string_view up_recipe, std::string_view up_layout, bool up_in_int8,
-                 std::string_view down_recipe, std::string_view down_layout, bool down_in_int8,
-                 std::string_view activation, double alpha, std::optional<double> limit,
-                 bool weights_first, bool has_idle_index, std::string_view caller) {
+                 List up, List down, int64_t in_features, int64_t up_rows, int64_t inner,
+                 int64_t out_features, std::string_view up_recipe, std::string_view up_layout,
+                 bool up_in_int8, std::string_view down_recipe, std::string_view down_layout,
+                 bool down_in_int8, std::string_view activation, double alpha,
+                 std::optional<double> limit, bool weights_first, bool has_idle_index,
+                 std::string_view caller) {
   Moe moe(call, caller, x, indices);
   MoeProblem& p = moe.problem;
   moe.require_width(in_features);
@@ -157,8 +159,8 @@ Tensor fused_moe(Call& call, Handle x, Handle indices, Handle weights, Handle ma
 
 // One step of a layer whose activation the kernels lack. Each row has one index.
 Tensor expert_linear(Call& call, Handle x, Handle indices, List parts, int64_t out_features,
-                     int64_t in_features, std::string_view recipe, std::string_view layout, bool in_int8,
-                     std::string_view caller) {
+                     int64_t in_features, std::string_view recipe, std::string_view layout,
+                     bool in_int8, std::string_view caller) {
   Moe moe(call, caller, x, indices);
   moe.require_width(in_features);
   moe.problem.down = read_projection(

@@ -108,17 +108,20 @@ class ProjectionReader {
   void read_packed(const Format& format) {
     WeightLayout layout = layout_named(given_.layout);
     const bool is_4_bit = bit_width(format.element) == 4;
-    const bool suits = format.is_mixed()
-                           ? layout == kPaddedRows || layout == (is_4_bit ? k16x4 : k16x1)
-                           : !is_for_mixed_inputs(layout) && (!layout.halved || is_fp8(format.element));
-    if (!suits) call_.fail(std::string("layout is '") + layout.name + "', which is for another recipe");
+    const bool suits =
+        format.is_mixed()
+            ? layout == kPaddedRows || layout == (is_4_bit ? k16x4 : k16x1)
+            : !is_for_mixed_inputs(layout) && (!layout.halved || is_fp8(format.element));
+    if (!suits)
+      call_.fail(std::string("layout is '") + layout.name + "', which is for another recipe");
     const Dtype stored = is_4_bit ? Dtype::u8 : format.element, held = packed_dtype(layout, stored);
     Tensor w = tensor(kWeight, {&held, 1});
     const int64_t n = given_.n, bytes = bytes_of(format.element, given_.k);
     Shape shape = packed_shape(layout, stored, n, bytes);
     shape.insert(shape.begin(), result_.grouping.count = w.dims() ? w.size(0) : 0);
     if (w.shape() != shape) {
-      call_.fail(w.label() + " is not the packed form of experts of " + to_text(Shape{n, given_.k}));
+      call_.fail(w.label() + " is not the packed form of experts of " +
+                 to_text(Shape{n, given_.k}));
     }
     const int64_t rows = layout.padded_rows(n);
     // Only a back end whose own FP8 is e4m3fnuz multiplies halved codes.
@@ -144,7 +147,8 @@ class ProjectionReader {
     result_.problem.blocks = {1, format.block.rows, format.block.depth};
     if (format.activations == Dtype::bf16) return;
     if (format.element == Dtype::i8 && given_.k > INT32_MAX / (128 * 128)) {
-      call_.warn(given_.name + std::string(" has a K of 2^17 or more, so its sums can wrap around"));
+      call_.warn(given_.name +
+                 std::string(" has a K of 2^17 or more, so its sums can wrap around"));
     }
     result_.prologue = {result_.problem.w_dtype, format.rule, one_for_each(kInputScale, experts()),
                         one_for_each(kInputCap, 1), nullptr};

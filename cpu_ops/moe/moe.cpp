@@ -78,7 +78,11 @@ class Batch {
  public:
   Batch(const Kernels& kernels, const MoeProblem& problem, const Launch& launch,
         const MoeBuffers& buffers)
-      : all_(kernels), kernels_(kernels.quantize), p_(problem), launch_(launch), buffers_(buffers) {}
+      : all_(kernels),
+        kernels_(kernels.quantize),
+        p_(problem),
+        launch_(launch),
+        buffers_(buffers) {}
 
   int64_t room() const { return kBatchRows - int64_t(rows_.size()); }
 
@@ -171,7 +175,8 @@ class Batch {
     }
     const ScaleBlocks& blocks = projection.problem.blocks;
     const auto set_scale = [&](int64_t block, float scale) {
-      write(to.scales, span.start * blocks.along(k) + block * span.size + index - span.start, scale);
+      write(to.scales, span.start * blocks.along(k) + block * span.size + index - span.start,
+            scale);
     };
     const Tile tile{{values, 0}, {row, 0}, 1, k, 0};
     const int64_t whole = std::max<int64_t>(k, 1);
@@ -215,8 +220,9 @@ class Batch {
       for (size_t i = 0; i < rows_.size(); ++i) {
         const auto [token, _, weight] = rows_[i];
         if (token % worker.team_size != worker.index) continue;
-        kernels_.add_row[Dtype::bf16](buffers_.results.row(i), p_.routing.weights_first ? 1 : weight,
-                                reinterpret_cast<float*>(buffers_.sums.row(token)), width);
+        kernels_.add_row[Dtype::bf16](buffers_.results.row(i),
+                                      p_.routing.weights_first ? 1 : weight,
+                                      reinterpret_cast<float*>(buffers_.sums.row(token)), width);
       }
     });
   }
@@ -256,7 +262,8 @@ void moe(const Kernels& kernels, const MoeProblem& p, const Launch& launch) {
     });
     for (int64_t expert = 0; expert < p.experts(); ++expert) {
       const int64_t start = sorted.starts[expert], end = sorted.starts[expert + 1];
-      const int64_t most = end > start ? ceil_div(end - start, ceil_div(end - start, kBatchRows)) : 1;
+      const int64_t most =
+          end > start ? ceil_div(end - start, ceil_div(end - start, kBatchRows)) : 1;
       for (int64_t at = start; at < end; at += most) {
         const int64_t count = std::min(most, end - at);
         if (count > batch.room()) batch.run(first);
@@ -266,7 +273,7 @@ void moe(const Kernels& kernels, const MoeProblem& p, const Launch& launch) {
     batch.run(first);
     parallel_for(tokens, team, [&](int64_t token) {
       kernels.quantize.multiply_row[Dtype::f32][p.dtype](buffers.sums.row(token), 1,
-                                                      p.y.row(first + token), width);
+                                                         p.y.row(first + token), width);
     });
   }
 }

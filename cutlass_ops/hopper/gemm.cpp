@@ -52,7 +52,8 @@ HopperLaunch plan_hopper_gemm(const gpu::Queue& queue, const Selection& selectio
 
 void HopperLaunch::run(const gpu::Queue& queue) const {
   const int cluster = instance->tile.cluster();
-  launch(queue, step, instance->kernel, {blocks, 1, kHopperThreads, kHopperSharedBytes, cluster}, work);
+  launch(queue, step, instance->kernel, {blocks, 1, kHopperThreads, kHopperSharedBytes, cluster},
+         work);
 }
 
 void hopper_gemm(const gpu::Queue& queue, const Selection& selection, const gpu::GemmShape& shape,

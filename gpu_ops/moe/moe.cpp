@@ -23,13 +23,15 @@ class Layer {
     }
     int64_t bytes = row_bytes(p.first_width()) + row_bytes(p.inner()) + row_bytes(width());
     for (int i = 0; i < p.first_count; ++i) bytes += row_bytes(p.first[i].weights.k);
-    const int64_t fitting = std::min(kWorkspaceBytes / bytes, kMostPairs) / std::max<int64_t>(p.top_k, 1);
+    const int64_t fitting =
+        std::min(kWorkspaceBytes / bytes, kMostPairs) / std::max<int64_t>(p.top_k, 1);
     const bool is_chosen = std::string_view(queue.choice()) == kMoeChunks;
     const int64_t most = is_chosen ? kFewestTokens : std::max(fitting, kFewestTokens);
     chunk_ = ceil_div(p.tokens, ceil_div(p.tokens, most)), rows_ = chunk_ * p.top_k;
     if (rows_ > 1 << 30) throw std::length_error("top_k is over 2^26, which is the limit on a GPU");
 
-    places_ = {queue.allocate_array<int32_t>(2 * rows_), nullptr, queue.allocate_array<Span>(p.experts())};
+    places_ = {queue.allocate_array<int32_t>(2 * rows_), nullptr,
+               queue.allocate_array<Span>(p.experts())};
     places_.experts = places_.rows + rows_;
     if (p.first_count) add_stage({p.first, size_t(p.first_count)}, p.first_width());
     add_stage({&p.down, 1}, width());
@@ -51,8 +53,14 @@ class Layer {
         gemms->multiply(stage);
         source = stages_[stage].parts[0].whole.y;
       }
-      sum_results(queue_, {routing, places_.rows, tokens, top_k, width(), source,
-                           {p_.y.row(first), p_.y.row_bytes}, p_.dtype});
+      sum_results(queue_, {routing,
+                           places_.rows,
+                           tokens,
+                           top_k,
+                           width(),
+                           source,
+                           {p_.y.row(first), p_.y.row_bytes},
+                           p_.dtype});
     }
   }
 
@@ -64,9 +72,17 @@ class Layer {
 
   void add_stage(std::span<const Projection> projections, int64_t results) {
     const int32_t k = projections[0].weights.k;
-    PrepareWork work{.routing = {}, .places = places_, .pairs = 0, .top_k = int32_t(p_.top_k), .k = k,
-                     .source = {}, .dtype = p_.dtype, .activates = !stages_.empty(),
-                     .is_gated = p_.is_gated, .activation = p_.activation, .outputs = {},
+    PrepareWork work{.routing = {},
+                     .places = places_,
+                     .pairs = 0,
+                     .top_k = int32_t(p_.top_k),
+                     .k = k,
+                     .source = {},
+                     .dtype = p_.dtype,
+                     .activates = !stages_.empty(),
+                     .is_gated = p_.is_gated,
+                     .activation = p_.activation,
+                     .outputs = {},
                      .output_count = 0};
     Stage stage{projections[0].problem, {}};
     stage.problem.grouping = &projections[0].grouping;
@@ -77,9 +93,12 @@ class Layer {
       if (!work.output_count || each.prologue != work.outputs[0].prologue) {
         const int64_t scale_bytes = rows_ * blocks.along(k) * kScaleBytes;
         work.outputs[work.output_count++] = {
-            each.prologue,    each.prologue.dtype,
-            int32_t(blocks.depth), each.inputs.x_in_int8 ? int32_t(int8_block_of(each.inputs.w)) : 0,
-            allocate_rows(k), each.prologue.quantizes() ? queue_.allocate(scale_bytes) : nullptr};
+            each.prologue,
+            each.prologue.dtype,
+            int32_t(blocks.depth),
+            each.inputs.x_in_int8 ? int32_t(int8_block_of(each.inputs.w)) : 0,
+            allocate_rows(k),
+            each.prologue.quantizes() ? queue_.allocate(scale_bytes) : nullptr};
       }
       const PreparedRows& x = work.outputs[work.output_count - 1];
       stage.parts.push_back(each.gemm(x.rows, x.scales, y, rows_));
@@ -101,7 +120,8 @@ class Layer {
     if ((has_many_rows || is_a_tile) && !is_own && std::ranges::all_of(stages_, is_for_tiles)) {
       if (auto gemms = plan_on_tiles(queue_, stages_)) return gemms;
     }
-    for (PrepareWork& work : prepared_) work.outputs[0].stored = work.outputs[1].stored = Dtype::bf16;
+    for (PrepareWork& work : prepared_)
+      work.outputs[0].stored = work.outputs[1].stored = Dtype::bf16;
     return plan_own_gemms(queue_, stages_, is_own ? choice == kMoeTall : has_many_rows);
   }
 

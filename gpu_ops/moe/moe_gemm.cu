@@ -1,5 +1,6 @@
 // Our own GEMM for experts, which takes every format. As in mixed/mixed_skinny.cu, a lane decodes W
-// straight into its matrix registers, and the product is of bf16. That holds any 8-bit code exactly.
+// straight into its matrix registers, and the product is of bf16. That holds any 8-bit code
+// exactly.
 #include "gpu_ops/mixed/decode.h"
 #include "gpu_ops/mixed/wave_sums.h"
 #include "gpu_ops/moe/sort_pairs.h"
@@ -19,7 +20,8 @@ struct Tiling {
   constexpr int rows() const { return bands * kBandRows; }
   constexpr int columns() const { return panels * kBandRows * (splits_k ? 1 : most_waves); }
 };
-constexpr Tiling kShort{1, 1, kMostWaves, true}, kTall{2, 4, 4, false};
+constexpr Tiling kShort{1, 1, kMostWaves, true};
+constexpr Tiling kTall{2, kWave == 64 ? 4 : 3, 4, false};  // Fewer lanes have fewer registers.
 
 // Some of an expert's rows. A blank one has the expert -1.
 struct Band {
@@ -194,7 +196,8 @@ GENAI_DEVICE void write_result(const MixedGemm& gemm, const MixedGroup& group, i
 }
 
 template <Tiling kTiling, Dtype kElement, bool kIsAligned>
-GENAI_DEVICE void multiply_tile(const MixedGemm& gemm, const MixedGroup& group, int row, int column) {
+GENAI_DEVICE void multiply_tile(const MixedGemm& gemm, const MixedGroup& group, int row,
+                                int column) {
   using Tile = WaveTile<kTiling, kElement, kIsAligned>;
   const int wave = threadIdx.x / kWave, waves = blockDim.x / kWave;
   if constexpr (kTiling.splits_k) {
@@ -281,8 +284,9 @@ class OwnGemms : public ExpertGemms {
         is_tall &= is_in_chunks(part);
         if (part.grouping.count * part.whole.n * part.whole.k < kCostlyCopy) continue;
         queue.warn(std::string("this takes a slower kernel, since a weight ") +
-                   (part.w_layout.is_tiled() ? "is packed for a CPU; move it with .to()"
-                                             : "has a K that is no multiple of 16, or is not aligned"));
+                   (part.w_layout.is_tiled()
+                        ? "is packed for a CPU; move it with .to()"
+                        : "has a K that is no multiple of 16, or is not aligned"));
       }
     }
     tiling_ = is_tall ? kTall : kShort;
@@ -300,9 +304,9 @@ class OwnGemms : public ExpertGemms {
     const std::vector<MixedGemm>& parts = stages_[stage].parts;
     const MixedGemm& first = parts[0];
     const int depth = 4 * kRun * tiling_.runs(first.w_dtype);
-    const int waves = tiling_.splits_k
-                          ? std::clamp<int64_t>(ceil_div(first.whole.k, 2 * depth), 1, kShort.most_waves)
-                          : tiling_.most_waves;
+    const int waves = tiling_.splits_k ? std::clamp<int64_t>(ceil_div(first.whole.k, 2 * depth), 1,
+                                                             kShort.most_waves)
+                                       : tiling_.most_waves;
     const auto kernel = !tiling_.splits_k ? kernel_for<true, true>(first.w_dtype)
                         : is_in_chunks(first) && is_in_chunks(parts.back())
                             ? kernel_for<false, true>(first.w_dtype)

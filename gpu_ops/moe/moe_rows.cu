@@ -22,7 +22,8 @@ GENAI_DEVICE void load_values(const uint8_t* row, Dtype dtype, int64_t first, in
   }
   const Chunk chunk = load_chunk(row + 2 * first, 2 * left);
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) values[i] = value_of(dtype, chunk.words[i / 2] >> i % 2 * 16 & 0xFFFF);
+  for (int i = 0; i < kOwn; ++i)
+    values[i] = value_of(dtype, chunk.words[i / 2] >> i % 2 * 16 & 0xFFFF);
 }
 
 GENAI_DEVICE float rounded(Dtype dtype, float value) {
@@ -40,9 +41,9 @@ struct SourceRow {
       if (work.is_gated) load(row + 2 * int64_t{work.k}, order, first, up);
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
-        values[i] = rounded(Dtype::bf16, work.is_gated
-                                             ? Math::gated(work.activation, values[i], up[i])
-                                             : Math::gate(work.activation, values[i]));
+        values[i] =
+            rounded(Dtype::bf16, work.is_gated ? Math::gated(work.activation, values[i], up[i])
+                                               : Math::gate(work.activation, values[i]));
       }
     } else if (work.routing.weights_first) {
 #pragma unroll
@@ -182,7 +183,8 @@ GENAI_KERNEL(kThreads, 1) void sum_kernel(SumWork work) {
         const int32_t row = work.rows[pair];
         if (row < 0) continue;
         const bool is_weighted = routing.weights && !routing.weights_first;
-        const float weight = is_weighted ? read_float(routing.weights, routing.weight_dtype, pair) : 1;
+        const float weight =
+            is_weighted ? read_float(routing.weights, routing.weight_dtype, pair) : 1;
         const auto bits = Elements<kOwn, Dtype::bf16>::load(work.results.row(row) + 2 * column);
 #pragma unroll
         for (int i = 0; i < kOwn; ++i) sums[i] += float_of(bits.get(i) << 16) * weight;
@@ -190,7 +192,8 @@ GENAI_KERNEL(kThreads, 1) void sum_kernel(SumWork work) {
 #pragma unroll
       for (int i = 0; i < kOwn; ++i) {
         if (column + i >= work.width) break;
-        write_bits(work.y.row(token), work.y_dtype, column + i, rounded_bits(work.y_dtype, sums[i]));
+        write_bits(work.y.row(token), work.y_dtype, column + i,
+                   rounded_bits(work.y_dtype, sums[i]));
       }
     }
   }

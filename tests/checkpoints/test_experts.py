@@ -92,7 +92,9 @@ def write_gpt_oss(folder, spoil=lambda parts: parts):
 
     tiny_moe("GptOss").save_pretrained(folder)
     floats = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
-    return rewrite(folder, random_codes, {"quant_method": "mxfp4", "modules_to_not_convert": floats})
+    return rewrite(
+        folder, random_codes, {"quant_method": "mxfp4", "modules_to_not_convert": floats}
+    )
 
 
 def test_gpt_oss_runs_and_saves_as_it_is_published(tmp_path):
@@ -138,7 +140,12 @@ def test_a_damaged_gpt_oss_is_refused(tmp_path, spoil, message):
     [
         ("Llama4", {"quant_method": "fbgemm_fp8"}, "_scale", (1,)),
         ("GptOss", {"quant_method": "fp8", "weight_block_size": None}, "_scale_inv", (1, 2)),
-        ("GraniteMoe", {"quant_method": "fp8", "weight_block_size": [128, 128]}, "_scale_inv", None),
+        (
+            "GraniteMoe",
+            {"quant_method": "fp8", "weight_block_size": [128, 128]},
+            "_scale_inv",
+            None,
+        ),
     ],
 )
 def test_fp8_experts_that_are_stored_as_one_tensor(tmp_path, family, config, end, reduced):
@@ -154,7 +161,9 @@ def test_fp8_experts_that_are_stored_as_one_tensor(tmp_path, family, config, end
         values.append(codes.float() * each)
         return {"": codes, end: scale}
 
-    tiny_moe(family, hidden_size=256, intermediate_size=128, num_hidden_layers=1).save_pretrained(tmp_path)
+    tiny_moe(family, hidden_size=256, intermediate_size=128, num_hidden_layers=1).save_pretrained(
+        tmp_path
+    )
     rewrite(tmp_path, in_fp8, config)
     (experts,) = experts_in(load_model(tmp_path))
     assert type(experts) is Fp8Experts
@@ -168,7 +177,9 @@ def test_fp8_experts_that_are_stored_as_one_tensor(tmp_path, family, config, end
 def test_a_float_state_dict_is_quantized_as_it_loads(family):
     floats, other = tiny_moe(family), tiny_moe(family)
     (name, *_) = (name for name, each in floats.named_modules() if name.endswith(".experts"))
-    wanted, loaded = (QuantizedExperts.from_float(each.get_submodule(name), "int4") for each in (floats, other))
+    wanted, loaded = (
+        QuantizedExperts.from_float(each.get_submodule(name), "int4") for each in (floats, other)
+    )
     loaded.load_state_dict(floats.get_submodule(name).state_dict())
     given = torch.randn(5, 64), torch.randint(4, (5, 2)), torch.rand(5, 2)
     assert torch.equal(loaded(*given), wanted(*given))

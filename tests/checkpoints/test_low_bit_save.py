@@ -74,7 +74,9 @@ def test_a_conv1d_keeps_its_codes(tmp_path):
 
 
 def test_experts_and_layers_that_do_not_fill_a_block_are_saved_as_floats(tmp_path):
-    (floats := tiny("Qwen3Moe", head_dim=12, moe_intermediate_size=48)).save_pretrained(tmp_path / "float")
+    (floats := tiny("Qwen3Moe", head_dim=12, moe_intermediate_size=48)).save_pretrained(
+        tmp_path / "float"
+    )
     with pytest.warns(UserWarning, match="stay as they are"):
         model = quantize_model(floats, "int4")
     assert "down_proj's in_features is 48" in skipped_layers(model)["model.layers.0.mlp.experts"]

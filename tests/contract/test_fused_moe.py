@@ -5,9 +5,9 @@ import pickle
 
 import pytest
 import torch
+from experts import RECIPES, check_moe, layer_of, routed, weights_of, with_int4_extras
 
 import genai_ops
-from experts import RECIPES, check_moe, layer_of, routed, weights_of, with_int4_extras
 from genai_ops import fused_moe
 from genai_ops.nn import ExpertWeights
 from models import distance
@@ -42,7 +42,10 @@ def test_many_rows_for_each_expert(backend, recipe, activations):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"activation": name} for name in ("silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu")),
+        *(
+            {"activation": name}
+            for name in ("silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu")
+        ),
         {"activation": "swiglu", "alpha": 0.5, "limit": 3},
         {"limit": 2.0},
     ],
@@ -67,7 +70,10 @@ def test_integers_give_the_exact_result(backend, dtype, weights_first):
     x, chosen = integers(2, 3, 5, dtype=dtype), torch.randint(3, (2, 3, 4))
     weights = (2.0 ** torch.randint(-3, 0, (2, 3, 4))).to(dtype)
     options = {"activation": "relu", "weights_first": weights_first}
-    options |= {"gate_up_bias": integers(3, 8, dtype=dtype), "down_bias": integers(3, 6, dtype=BF16)}
+    options |= {
+        "gate_up_bias": integers(3, 8, dtype=dtype),
+        "down_bias": integers(3, 6, dtype=BF16),
+    }
     given = x, gate_up, down, chosen, weights
     assert_same(fused_moe(*given, **options), genai_ops.reference.fused_moe(*given, **options))
 
@@ -75,10 +81,16 @@ def test_integers_give_the_exact_result(backend, dtype, weights_first):
 @pytest.mark.in_turn
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
 def test_any_strides(backend, layout):
-    given = [integers(3, 5, dtype=BF16), integers(2, 8, 5, dtype=BF16), integers(2, 5, 4, dtype=BF16)]
+    given = [
+        integers(3, 5, dtype=BF16),
+        integers(2, 8, 5, dtype=BF16),
+        integers(2, 5, 4, dtype=BF16),
+    ]
     given += [torch.randint(2, (3, 2)), torch.rand(3, 2)]
     bias = integers(2, 5, dtype=BF16)
-    actual = fused_moe(*(laid_out(each, layout) for each in given), down_bias=laid_out(bias, layout))
+    actual = fused_moe(
+        *(laid_out(each, layout) for each in given), down_bias=laid_out(bias, layout)
+    )
     assert_same(actual, fused_moe(*given, down_bias=bias))
 
 
@@ -91,7 +103,14 @@ def test_interleaved_rows_need_no_copy(backend):
 
 @pytest.mark.parametrize(
     ("tokens", "experts", "top_k", "inner", "width"),
-    [(0, 3, 2, 16, 16), (3, 2, 0, 16, 16), (2, 1, 1, 1, 1), (2, 2, 5, 0, 16), (2, 2, 1, 16, 0), (3, 300, 70, 4, 4)],
+    [
+        (0, 3, 2, 16, 16),
+        (3, 2, 0, 16, 16),
+        (2, 1, 1, 1, 1),
+        (2, 2, 5, 0, 16),
+        (2, 2, 1, 16, 0),
+        (3, 300, 70, 4, 4),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("recipe", ["rowwise", "bf16"])
@@ -131,7 +150,9 @@ def test_fixed_scales_and_caps(backend, recipe, tokens):
 
 @pytest.mark.parametrize("activations", [None, "int8"])
 def test_zero_points_and_orders_of_some_experts(backend, activations):
-    gate, up, down = (with_int4_extras(3, *shape, activations) for shape in ((64, 128), (64, 128), (128, 64)))
+    gate, up, down = (
+        with_int4_extras(3, *shape, activations) for shape in ((64, 128), (64, 128), (128, 64))
+    )
     x, chosen, weights = routed(6, 128, 3, 2)
     check_moe(x, (gate, up), down, chosen, weights)
 
@@ -180,7 +201,12 @@ def test_expert_weights_are_saved_whole(recipe, activations):
         held = with_int4_extras(3, 40, 64, activations)
         other.bias = None
     other.load_state_dict(held.state_dict())
-    for each in (other, copy.deepcopy(held), pickle.loads(pickle.dumps(held)), copy.deepcopy(held).half()):
+    for each in (
+        other,
+        copy.deepcopy(held),
+        pickle.loads(pickle.dumps(held)),
+        copy.deepcopy(held).half(),
+    ):
         assert_same(each.dequantize(), held.dequantize())
         assert each.activations == activations
     assert all(len(each) == 3 for each in held.state_dict().values())
@@ -196,7 +222,9 @@ def test_gradients_are_those_of_the_float_layer(recipe):
     y = fused_moe(inputs[0], gate_up, down, chosen, inputs[1], down_bias=bias, expert_mask=mask)
     own = (mask.cumsum(0) - 1)[chosen]
     gate, up = torch.einsum("td,tknd->tkn", inputs[0], gate_up.dequantize()[own]).chunk(2, -1)
-    results = torch.einsum("tki,tkdi->tkd", torch.nn.functional.silu(gate) * up, down.dequantize()[own])
+    results = torch.einsum(
+        "tki,tkdi->tkd", torch.nn.functional.silu(gate) * up, down.dequantize()[own]
+    )
     expected = ((results + bias[own]) * (inputs[1] * mask[chosen])[..., None]).sum(1)
     pairs = (torch.autograd.grad(each, inputs, given) for each in (y, expected))
     assert max(map(distance, *pairs)) < 0.08
@@ -236,7 +264,10 @@ def _stack(*shape):
 @pytest.mark.parametrize(
     ("changed", "message"),
     [
-        ({"topk_ids": torch.tensor([[0, 1], [3, 1]])}, r"topk_ids\[1, 0\] is 3, but there are 3 experts"),
+        (
+            {"topk_ids": torch.tensor([[0, 1], [3, 1]])},
+            r"topk_ids\[1, 0\] is 3, but there are 3 experts",
+        ),
         ({"topk_ids": torch.tensor([[0, -1], [1, 1]])}, r"topk_ids\[0, 1\] is -1"),
         ({"topk_ids": torch.zeros(3, 2, dtype=torch.int32)}, r"x \[2, 8\] needs \[2, top_k\]"),
         ({"topk_ids": torch.zeros(2, 2)}, "topk_ids has dtype torch.float32"),
@@ -245,7 +276,10 @@ def _stack(*shape):
         ({"x": torch.ones(2, 7)}, r"x has shape \[2, 7\], but the experts need \[..., 8\]"),
         ({"gate_up": _stack(3, 8, 8).half()}, "gate_up has dtype torch.float16, but must be"),
         ({"gate_up": _stack(8, 8)}, r"gate_up has shape \[8, 8\], but must be \[E, N, K\]"),
-        ({"gate_up": _stack(3, 6, 8)}, "gate_up has 6 rows for each expert, but down has 4 columns"),
+        (
+            {"gate_up": _stack(3, 6, 8)},
+            "gate_up has 6 rows for each expert, but down has 4 columns",
+        ),
         ({"gate_up": (_stack(3, 4, 8), _stack(3, 5, 8))}, "gate and up must share their size"),
         ({"gate_up": [_stack(3, 4, 8)]}, r"it must be \(gate, up\)"),
         ({"down": _stack(2, 8, 4)}, "down has 2 experts, but the weight before it has 3"),
@@ -254,7 +288,10 @@ def _stack(*shape):
         ({"activation": "tanh"}, "activation is 'tanh', but must be one of silu, "),
         ({"alpha": 2.0}, "only the activation 'swiglu' has one"),
         ({"limit": -1.0}, "limit is -1.0, but must be above 0"),
-        ({"expert_mask": torch.ones(5, dtype=torch.bool)}, "marks 5 experts as local, but the weights hold 3"),
+        (
+            {"expert_mask": torch.ones(5, dtype=torch.bool)},
+            "marks 5 experts as local, but the weights hold 3",
+        ),
     ],
 )
 def test_a_bad_argument_is_named(changed, message):

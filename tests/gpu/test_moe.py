@@ -1,10 +1,10 @@
-"""How a GPU runs `fused_moe`: its six launches, its kernels, and indices that the host cannot see."""
+"""How a GPU runs `fused_moe`: its launches, its kernels, and indices that the host cannot see."""
 
 import pytest
 import torch
+from experts import RECIPES, check_moe, layer_of, routed, weights_of
 
 import genai_ops
-from experts import RECIPES, check_moe, layer_of, routed, weights_of
 from genai_ops import explain, fused_moe
 from genai_ops._backends import use_kernel
 from genai_ops.explaining.moe_calls import MOE_LAYERS
@@ -35,7 +35,9 @@ def test_six_launches_and_no_copy_at_any_size(gpu, op):
 @pytest.mark.parametrize("recipe", ON_TILES)
 def test_many_rows_run_on_the_librarys_tiles(gpu, recipe):
     """At a K of 512, CK's rowwise weights are preshuffled."""
-    gate, up, down = (weights_of(recipe, 3, *shape, bias=True) for shape in ((128, 512), (128, 512), (144, 128)))
+    gate, up, down = (
+        weights_of(recipe, 3, *shape, bias=True) for shape in ((128, 512), (128, 512), (144, 128))
+    )
     x, chosen, weights = routed(60, 512, 3, 1)
     chosen[chosen == 1] = 2
     check_moe(x, (gate, up), down, chosen, weights)
@@ -52,10 +54,15 @@ def test_each_of_our_own_kernels_on_several_bands_and_steps(gpu, recipe, tiling)
         check_moe(guarded(x), gate_up, down, chosen, weights)
 
 
-@pytest.mark.parametrize(("recipe", "activations"), [RECIPES[0], ("groupwise", None), ("int4", "int8")])
+@pytest.mark.parametrize(
+    ("recipe", "activations"), [RECIPES[0], ("groupwise", None), ("int4", "int8")]
+)
 def test_a_deep_k(gpu, recipe, activations):
     """Each thread of each kernel goes round its loop more than once."""
-    gate_up, down = weights_of(recipe, 2, 64, 2336, activations), weights_of(recipe, 2, 24, 32, activations)
+    gate_up, down = (
+        weights_of(recipe, 2, 64, 2336, activations),
+        weights_of(recipe, 2, 24, 32, activations),
+    )
     x, chosen, weights = routed(2, 2336, 2, 1)
     check_moe(x, gate_up, down, chosen, weights)
 
@@ -73,7 +80,13 @@ def test_a_cpus_layout_is_read_in_place(gpu, recipe):
 
 def test_tokens_run_in_chunks_that_share_a_workspace(gpu):
     gate_up, down = integers(3, 32, 16, dtype=BF16), integers(3, 16, 16, dtype=BF16)
-    given = integers(35, 16, dtype=BF16), gate_up, down, torch.randint(3, (35, 5)), torch.ones(35, 5)
+    given = (
+        integers(35, 16, dtype=BF16),
+        gate_up,
+        down,
+        torch.randint(3, (35, 5)),
+        torch.ones(35, 5),
+    )
     with use_kernel("moe_chunks"):
         actual = fused_moe(*given, activation="relu")
     assert last_blocks(gpu[1], "moe_rows") == 35 - 2 * 12  # One for each token of the last chunk.

@@ -26,7 +26,11 @@ from support import ROOT, run_python
         ("BertLMHeadModel", "predictions.decoder", "it is an output head"),
         ("LlamaForSequenceClassification", "score", "it is an output head"),
         ("BertForQuestionAnswering", "qa_outputs", "it is an output head"),
-        ("JetMoeForCausalLM", "mlp.input_linear", "JetMoeParallelExperts is not on transformers' interface for experts"),
+        (
+            "JetMoeForCausalLM",
+            "mlp.input_linear",
+            "JetMoeParallelExperts is not on transformers' interface for experts",
+        ),
         ("T5ForConditionalGeneration", "wo", "the model keeps it in fp32"),
     ],
 )

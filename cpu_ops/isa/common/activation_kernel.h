@@ -15,8 +15,9 @@ void activate(const Activation& given, const uint8_t* gate, const uint8_t* up, u
   const Activation activation = given;  // A copy, which the stores cannot alias.
   map_runs<Isa::kLanes, 2, 2>(gate, y, count, [&](const uint8_t* from, uint8_t* to, int64_t at) {
     const auto x = load_floats<Isa, kType>(from);
-    store_floats<Isa, kType>(to, up ? Math::gated(activation, x, load_floats<Isa, kType>(up + 2 * at))
-                                    : Math::gate(activation, x));
+    store_floats<Isa, kType>(to,
+                             up ? Math::gated(activation, x, load_floats<Isa, kType>(up + 2 * at))
+                                : Math::gate(activation, x));
   });
 }
 

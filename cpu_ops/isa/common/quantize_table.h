@@ -1,8 +1,8 @@
 // Instantiates every quantize and pointwise micro-kernel for one instruction set.
 #pragma once
 
-#include "cpu_ops/isa/common/microscale_kernel.h"
 #include "cpu_ops/isa/common/activation_kernel.h"
+#include "cpu_ops/isa/common/microscale_kernel.h"
 #include "cpu_ops/isa/common/quantize_kernels.h"
 #include "cpu_ops/isa/common/row_kernels.h"
 #include "cpu_ops/isa/common/silu_kernel.h"

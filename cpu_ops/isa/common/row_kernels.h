@@ -19,8 +19,8 @@ void add_row(const uint8_t* x, float factor, float* sums, int64_t count) {
   uint8_t* const bytes = reinterpret_cast<uint8_t*>(sums);
   map_runs<Isa::kLanes, size_of(kType), sizeof(float)>(
       x, bytes, count, [&](const uint8_t* from, uint8_t* to, int64_t at) {
-        store(to,
-              load<typename Isa::F32>(bytes + at * sizeof(float)) + load_floats<Isa, kType>(from) * factor);
+        store(to, load<typename Isa::F32>(bytes + at * sizeof(float)) +
+                      load_floats<Isa, kType>(from) * factor);
       });
 }
 

@@ -68,13 +68,15 @@ class Layer:
         if self.recipe == PLAIN:
             return self.stacks()
         *first, down = (
-            ExpertWeights(self.experts, islice(cycle(each), self.experts))._finished(None, self.activations)
+            ExpertWeights(self.experts, islice(cycle(each), self.experts))._finished(
+                None, self.activations
+            )
             for each in self._distinct
         )
         return first if self.has_gate else first[0], down
 
     def cold(self, make: Callable[[], Callable[..., Tensor]], size: int) -> Run:
-        """Each call takes the experts after the last call's, and there are copies if those are few."""
+        """Each call takes the experts after the last call's. A small layer has copies too."""
         routings = [
             ((self._chosen + turn * self.used) % self.experts).to(self.device.torch)
             for turn in range(min(self.experts, _ROUTINGS))
@@ -95,7 +97,11 @@ class Layer:
         *first, down = (self._floats(each) for each in range(2 + self.has_gate))
         for kind in range(_DISTINCT):
             products = [x @ each[kind].float().T for each in first]
-            inner = nn.functional.silu(products[0]) * products[1] if self.has_gate else products[0].relu().square()
+            inner = (
+                nn.functional.silu(products[0]) * products[1]
+                if self.has_gate
+                else products[0].relu().square()
+            )
             is_of_it = (self._chosen[tokens] % _DISTINCT == kind).to(x.device)
             share = (self.weights[tokens].float() * is_of_it).sum(1, keepdim=True)
             expected = expected + share * (inner @ down[kind].float().T)  # type: ignore[assignment]
@@ -103,7 +109,9 @@ class Layer:
 
     def fused(self) -> Callable[..., Tensor]:
         gate_up, down = self.quantized()
-        return lambda x, *routing: genai_ops.fused_moe(x, gate_up, down, *routing, activation=self.activation)
+        return lambda x, *routing: genai_ops.fused_moe(
+            x, gate_up, down, *routing, activation=self.activation
+        )
 
 
 def _transformers(layer: Layer, implementation: str, stacks: Callable[[], Any]) -> Run:
@@ -113,7 +121,9 @@ def _transformers(layer: Layer, implementation: str, stacks: Callable[[], Any]) 
 
     if implementation == "batched_mm":  # It copies an expert for each of a token's choices.
         layer.device.require_memory(4 * layer.weights.numel() * layer.elements)
-    kinds: Any = (Qwen3MoeExperts, Qwen3MoeConfig) if layer.has_gate else (NemotronHExperts, NemotronHConfig)
+    kinds: Any = (
+        (Qwen3MoeExperts, Qwen3MoeConfig) if layer.has_gate else (NemotronHExperts, NemotronHConfig)
+    )
     size = 2 * layer.experts * layer.elements
 
     def make() -> nn.Module:
@@ -146,7 +156,11 @@ def fused_moe(work: Work, device: Device, recipe: str, activations: str | None) 
         layer.experts * size,
         layer.used * size + 4 * tokens * width,
         2 * tokens * layer.top_k * layer.elements,
-        "int8" if activations or recipe == "int8" else "fp8" if row and row.quantizes_input else "float",
+        "int8"
+        if activations or recipe == "int8"
+        else "fp8"
+        if row and row.quantizes_input
+        else "float",
         _TOLERANCE,
     )
 

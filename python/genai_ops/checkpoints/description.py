@@ -12,7 +12,8 @@ from genai_ops.checkpoints import words
 from genai_ops.checkpoints.compressed_config import MIXED_FORMATS
 from genai_ops.checkpoints.names import Names
 from genai_ops.checkpoints.schemes import CAP_KEY, FLOATS_KEY, kind_of
-from genai_ops.nn.expert_kinds import Kind, kind_of as kind_of_experts
+from genai_ops.nn.expert_kinds import Kind
+from genai_ops.nn.expert_kinds import kind_of as kind_of_experts
 from genai_ops.ops.codes import joined_nibbles, split_nibbles
 from genai_ops.weights.recipes import FORMATS, Block, QuantizedWeight
 

@@ -195,7 +195,9 @@ class Load:
             layer = model.get_submodule(path)
             layer.input_scale = layer.weight_scale.new_tensor([fixed])
         layers = [
-            path for path in self.stream.recipes if hasattr(model.get_submodule(path), "input_scale")
+            path
+            for path in self.stream.recipes
+            if hasattr(model.get_submodule(path), "input_scale")
         ]
         if self.stream.will_refit:
             self._refit(input_moments(self.caller, model, layers, batches))

@@ -125,7 +125,9 @@ def _untie_quantized_layers(model: Any) -> None:
         name: source
         for name, source in tied.items()
         if not any(
-            isinstance(model.get_submodule(each.rpartition(".")[0]), QuantizedLinear | QuantizedExperts)
+            isinstance(
+                model.get_submodule(each.rpartition(".")[0]), QuantizedLinear | QuantizedExperts
+            )
             for each in (name, source)
         )
     }

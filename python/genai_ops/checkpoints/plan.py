@@ -121,7 +121,9 @@ class Plan:
             return False
         if not (kind := kind_of(self.modules[match[1]])):
             return False
-        own = next((PROJECTIONS[each.index(match[3])] for each in SPELLINGS if match[3] in each), "")
+        own = next(
+            (PROJECTIONS[each.index(match[3])] for each in SPELLINGS if match[3] in each), ""
+        )
         stack = next((stack for stack, names in kind.stacks.items() if own in names), "")
         if not stack or int(match[2]) >= len(whole := self.wanted[name := f"{match[1]}.{stack}"]):
             return True
@@ -146,7 +148,9 @@ class Plan:
             return False
         scheme = self.scheme_of(LayerName(layer, name, self.modules[path]))
         if not scheme or scheme.kind != ("float" if layer == stored else "mxfp4"):
-            raise self.tensors.error(stored, "is quantized, but config.json gives it no such scheme")
+            raise self.tensors.error(
+                stored, "is quantized, but config.json gives it no such scheme"
+            )
         if name in self.steps:
             raise self.tensors.error(stored, f"is another name for {min(self.steps[name].inputs)}")
         reader = Fp8Stack if layer == stored else Mxfp4Stack

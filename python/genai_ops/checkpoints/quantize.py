@@ -145,7 +145,7 @@ class _Layer:
     place: tuple[int, int] | None = None
     """Its projection and its expert, if that tensor is a stack."""
     is_transposed: bool = False
-    kind: Kind = Kind()
+    kind: Kind = field(default_factory=Kind)
 
 
 class _Conversion:
@@ -202,7 +202,9 @@ class _Conversion:
         else:
             yield from self._experts_of(path, module, kind, recipe_for_experts(recipe))
 
-    def _experts_of(self, path: str, module: nn.Module, kind: Kind, recipe: str) -> Iterator[_Layer]:
+    def _experts_of(
+        self, path: str, module: nn.Module, kind: Kind, recipe: str
+    ) -> Iterator[_Layer]:
         self.description.add_experts(path, kind, recipe)
         spelling = self.names.spelling_of(path, kind) or PROJECTIONS
         for stack, projections in kind.stacks.items():
@@ -211,7 +213,9 @@ class _Conversion:
             for place, projection in enumerate(projections):
                 stored = spelling[PROJECTIONS.index(projection)]
                 for index in range(whole[0]):
-                    yield _Layer(f"{path}.{index}.{stored}", shape, recipe, weight, (place, index), kind=kind)
+                    yield _Layer(
+                        f"{path}.{index}.{stored}", shape, recipe, weight, (place, index), kind=kind
+                    )
 
     def _specs(self) -> Iterator[tuple[str, Spec]]:
         for name in self.copies:

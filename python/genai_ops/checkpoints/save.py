@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from genai_ops.checkpoints.description import Description
@@ -114,11 +113,15 @@ class _Contents:
                 for name, part in zip(names, parts, strict=True):
                     stored = (spelling or PROJECTIONS)[PROJECTIONS.index(name)]
                     for index in range(module.num_experts):
-                        yield from self._of_a_weight(f"{path}.{index}.{stored}", part.of_expert(index))
+                        yield from self._of_a_weight(
+                            f"{path}.{index}.{stored}", part.of_expert(index)
+                        )
             if kind.has_bias:
                 yield f"{path}.{stack}_bias", kind.joined([each.bias for each in parts])
             elif any(each.bias is not None for each in parts):
-                raise ValueError(f"save_model: {path} has a bias, and the model's experts have none")
+                raise ValueError(
+                    f"save_model: {path} has a bias, and the model's experts have none"
+                )
         for name, child in projections.items():
             if name not in PROJECTIONS:
                 yield from self._of_module(f"{path}.{name}", child)
@@ -127,7 +130,10 @@ class _Contents:
         untransposed = replace(kind, is_transposed=False)
         scales = untransposed.joined([each.weight_scale for each in parts])
         yield name + SCALES, scales
-        yield name + BLOCKS, untransposed.joined([each.weight for each in parts]).view(*scales.shape, -1)
+        yield (
+            name + BLOCKS,
+            untransposed.joined([each.weight for each in parts]).view(*scales.shape, -1),
+        )
 
     def _of_module(self, path: str, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         if isinstance(module, QuantizedExperts):

@@ -89,7 +89,10 @@ class Experts:
         """For each projection, the experts that the rank holds, and its share of each."""
         share, count = Share.of(stack), len(self.parts)
         own = Share(share.runs[1:], share.groups[1:])
-        own, size = own.T if kind.is_transposed else own, stack.shape[1 + kind.is_transposed] // count
+        own, size = (
+            own.T if kind.is_transposed else own,
+            stack.shape[1 + kind.is_transposed] // count,
+        )
         for place, part in enumerate(self.parts):
             first = place * size
             rows = (

@@ -71,7 +71,9 @@ class Mxfp4Stack(StoredStack):
 
     def projection(self, expert: int, place: int) -> QuantizedWeight:
         def read(name: str) -> torch.Tensor:
-            rows = self.tensors.read(name, (slice(expert, expert + 1),)).view(torch.uint8).flatten(2)
+            rows = (
+                self.tensors.read(name, (slice(expert, expert + 1),)).view(torch.uint8).flatten(2)
+            )
             untransposed = rows.mT if self.kind.is_transposed else rows
             return self.kind.split(self.stack, untransposed)[place][0].contiguous()
 
@@ -102,7 +104,9 @@ class Fp8Stack(StoredStack):
             if self._parts > 1 and not is_between_blocks:
                 raise self.tensors.error(scale, "has blocks that hold rows of both gate and up")
             self.recipe = "groupwise"
-        elif shape in by_row or (math.prod(shape) in (1, count) and shape[:1] in ((), (1,), (count,))):
+        elif shape in by_row or (
+            math.prod(shape) in (1, count) and shape[:1] in ((), (1,), (count,))
+        ):
             self.recipe = "rowwise"
         else:
             wanted = blocks if scheme.weights == ("block",) else by_row[1]

@@ -148,7 +148,9 @@ class Stream:
             )
             first = next(weights)
             try:
-                yield experts_type(first.recipe)._weights_type(len(experts), chain([first], weights))
+                yield experts_type(first.recipe)._weights_type(
+                    len(experts), chain([first], weights)
+                )
             except BadFileError:
                 raise
             except ValueError as error:

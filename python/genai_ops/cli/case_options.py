@@ -130,7 +130,9 @@ def _resolved(args: argparse.Namespace, of_experts: bool) -> list[Entry | MoeEnt
     known = vars(args).setdefault("entries", {})  # A pipe can be read only once.
     if of_experts not in known:
         try:
-            known[of_experts] = shapes.resolve(args.shapes, args.tokens, args.shape_files, of_experts)
+            known[of_experts] = shapes.resolve(
+                args.shapes, args.tokens, args.shape_files, of_experts
+            )
         except shapes.ShapeError as error:
             args.refuse(f"argument --shapes: {error}")
     return known[of_experts]
@@ -167,6 +169,12 @@ def works_of(args: argparse.Namespace) -> list[Work]:
             work = Work(op, entry.shape, threads, groups, indices, label=entry.label)
             if isinstance(entry, MoeEntry):
                 _, _, groups, top_k, has_gate, own_op = _as_experts(args, entry)
-                work = replace(work, op=op if args.op else own_op, groups=groups, top_k=top_k, has_gate=has_gate)
+                work = replace(
+                    work,
+                    op=op if args.op else own_op,
+                    groups=groups,
+                    top_k=top_k,
+                    has_gate=has_gate,
+                )
             works.setdefault((work.name, threads), work)
     return list(works.values())

@@ -32,7 +32,10 @@ def _planned(experts: Any) -> tuple[Any, Any]:
             weight = getattr(experts, name)
             with torch.inference_mode(weight.is_inference()):
                 weight.data = weight.data.mT.contiguous().mT
-        vars(experts)[_PLAN] = kind, recognized(experts, partial(kind.activate, type(experts), experts), 1 + kind.has_gate)
+        vars(experts)[_PLAN] = (
+            kind,
+            recognized(experts, partial(kind.activate, type(experts), experts), 1 + kind.has_gate),
+        )
     return vars(experts)[_PLAN]
 
 

@@ -87,7 +87,7 @@ def _as_linear_layers(model: nn.Module) -> Iterator[None]:
 
 
 def _exclude_projections(config: Any, model: Any) -> None:
-    """The parts of `QuantizedExperts` are named like layers, but the float model has no such modules."""
+    """The experts' parts are named like layers, but the float model has no such modules."""
     homes = {
         name.rpartition(".")[2]
         for name, each in model.named_modules()

@@ -5,4 +5,12 @@ from genai_ops.nn.experts import Fp8Experts, QuantizedExperts
 from genai_ops.nn.linear import Fp8Linear, QuantizedLinear
 from genai_ops.weights.recipes import ALL_RECIPES, RECIPES
 
-__all__ = ["ALL_RECIPES", "RECIPES", "ExpertWeights", "Fp8Experts", "Fp8Linear", "QuantizedExperts", "QuantizedLinear"]
+__all__ = [
+    "ALL_RECIPES",
+    "RECIPES",
+    "ExpertWeights",
+    "Fp8Experts",
+    "Fp8Linear",
+    "QuantizedExperts",
+    "QuantizedLinear",
+]

@@ -51,7 +51,9 @@ class _Dispatching(nn.Module):
             x = hidden_states.reshape(-1, hidden_states.shape[-1])[pairs // top_k_index.shape[-1]]
             rows, own = (self._exchange(each, sent, received) for each in (x, experts[:, None]))
             own -= self.bounds[self.mesh.get_local_rank()]
-            results = self._exchange(super().forward(rows, own, rows.new_ones(own.shape)), received, sent)
+            results = self._exchange(
+                super().forward(rows, own, rows.new_ones(own.shape)), received, sent
+            )
             by_pair = results.new_zeros(top_k_index.numel(), results.shape[1], dtype=torch.float32)
             by_pair[pairs] = results.float()
             y = (by_pair.unflatten(0, top_k_index.shape) * top_k_weights[..., None]).sum(-2)

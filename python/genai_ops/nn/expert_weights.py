@@ -80,7 +80,9 @@ class ExpertWeights(PackedModule):
             raise ValueError(f"experts' blocks must be {BLOCK}, and not {row.block}")
         is_fixed = weight.input_scale is not None
         if row.is_fp8 and not row.is_blocked and (is_fixed or not row.block[0]):
-            return weight._replace(scale=weight.scale.expand(len(weight.codes), 1), recipe="rowwise")
+            return weight._replace(
+                scale=weight.scale.expand(len(weight.codes), 1), recipe="rowwise"
+            )
         return weight
 
     def _take_the_form_of(self, weight: QuantizedWeight) -> None:
@@ -183,7 +185,12 @@ class ExpertWeights(PackedModule):
         if self.activations and (self.activations != "int8" or row.bits != 4):
             check_activations(self._name, self.recipe, self.activations)
         if row.is_mixed:
-            scales = [held["packed_scale"], held["packed_zero_point"], held["factor"], held["order"]]
+            scales = [
+                held["packed_scale"],
+                held["packed_zero_point"],
+                held["factor"],
+                held["order"],
+            ]
         else:
             scales = [held["weight_scale"], None, None, None]
         inputs = [held["input_scale"], held["input_scale_ub"], self._parameters["bias"]]

@@ -72,7 +72,9 @@ def checked(layer: Any, state: dict[str, Any], prefix: str, assign: bool) -> dic
         loading.require_own_memory("", layer, prefix)
     for name, value in given.items():
         shape, dtypes = forms[name]
-        loading.check_tensor(prefix + name, value, (*layer._stack, *shape), layer.packed_weight, assign)
+        loading.check_tensor(
+            prefix + name, value, (*layer._stack, *shape), layer.packed_weight, assign
+        )
         if value.dtype not in dtypes:
             raise TypeError(
                 f"{prefix}{name} has dtype {value.dtype}, but the {layer.recipe} recipe needs "

@@ -148,7 +148,11 @@ class Selection:
         if layer in self.readers:
             return f"its weight is read by {self.readers[layer]}"
         if not is_linear(layer):
-            return "" if is_fused_experts(layer) else f"{kind} is not on transformers' interface for experts"
+            return (
+                ""
+                if is_fused_experts(layer)
+                else f"{kind} is not on transformers' interface for experts"
+            )
         return "" if is_plain(layer) else f"{kind} does more than a linear layer"
 
     def why_skipped(self, layer: nn.Module, skip: list[str]) -> str:

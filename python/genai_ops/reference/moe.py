@@ -45,7 +45,11 @@ def _activated(activation: Activation, gate: Tensor, up: Tensor | None = None) -
     alone = activation(gate.double()).bfloat16()
     if up is None:
         return alone
-    up = up.float() if activation.limit is None else up.float().clamp(-activation.limit, activation.limit)
+    up = (
+        up.float()
+        if activation.limit is None
+        else up.float().clamp(-activation.limit, activation.limit)
+    )
     return (alone * (up + (activation.name == "swiglu"))).bfloat16()
 
 
@@ -55,13 +59,21 @@ def fused_moe(a: Any) -> Tensor:
     first = a.gate_up if is_a_pair else [a.gate_up]
     biases = (a.gate_up_bias or (None, None)) if is_a_pair else [a.gate_up_bias]
     is_quantized = isinstance(a.down, ExpertWeights)
-    sizes = (a.down.num_experts, a.down.out_features, a.down.in_features) if is_quantized else a.down.shape
+    sizes = (
+        (a.down.num_experts, a.down.out_features, a.down.in_features)
+        if is_quantized
+        else a.down.shape
+    )
     count, width, inner = sizes
     limit = a.limit or (SWIGLU_LIMIT if a.activation == "swiglu" else None)
     activation = Activation(a.activation, a.alpha or SWIGLU_ALPHA, limit)
     tokens = a.x.shape[:-1].numel()
-    x, chosen, weights = (each.reshape(tokens, each.shape[-1]) for each in (a.x, a.topk_ids, a.topk_weights))
-    indices = list(range(count)) if a.expert_mask is None else a.expert_mask.nonzero()[:, 0].tolist()
+    x, chosen, weights = (
+        each.reshape(tokens, each.shape[-1]) for each in (a.x, a.topk_ids, a.topk_weights)
+    )
+    indices = (
+        list(range(count)) if a.expert_mask is None else a.expert_mask.nonzero()[:, 0].tolist()
+    )
     y = x.new_zeros(tokens, width, dtype=torch.float64)
     for place, index in enumerate(indices):
         expert = place if a.expert_mask is None or len(a.expert_mask) != count else index

@@ -42,7 +42,9 @@ def for_tokens(layers: Iterable[Layer], tokens: Sequence[int]) -> list[Entry]:
     return [Entry(label, Shape(m, n, k), groups) for label, n, k, groups in layers for m in tokens]
 
 
-def experts_for_tokens(layers: Iterable[Layer], top_k: object, tokens: Sequence[int]) -> list[MoeEntry]:
+def experts_for_tokens(
+    layers: Iterable[Layer], top_k: object, tokens: Sequence[int]
+) -> list[MoeEntry]:
     """Those of a model, from the weights of its experts."""
     of_experts = [each for each in layers if each.groups]
     found = []
@@ -51,7 +53,10 @@ def experts_for_tokens(layers: Iterable[Layer], top_k: object, tokens: Sequence[
             rows = sum(
                 each.n
                 for each in of_experts
-                if each is not down and each.groups == down.groups and each.k == down.n and each.n in (down.k, 2 * down.k)
+                if each is not down
+                and each.groups == down.groups
+                and each.k == down.n
+                and each.n in (down.k, 2 * down.k)
             )
             found.append((down.k, down.n, down.groups, rows > down.k))
     if not found:

@@ -30,7 +30,9 @@ def _entry(row: dict[str, str]) -> MoeEntry:
     gate = row.get("use_g1u1") or "1"
     if not (flag := re.fullmatch(r"(?i)'?(?:(1|true)|0|false)(?:[.,]0+)?", gate)):
         raise ShapeError(f"use_g1u1 is {gate[:40]!r}, but must be 1 or 0")
-    return MoeEntry(tables.label_of(row), Shape(tokens, inner, width), experts, top_k, bool(flag[1]), op)
+    return MoeEntry(
+        tables.label_of(row), Shape(tokens, inner, width), experts, top_k, bool(flag[1]), op
+    )
 
 
 def from_table(lines: list[str], first: int, delimiter: str) -> Iterator[MoeEntry]:

@@ -11,7 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from genai_ops.bench.shapes.entries import Entry, Layer, MoeEntry, ShapeError, experts_for_tokens, for_tokens
+from genai_ops.bench.shapes.entries import (
+    Entry,
+    Layer,
+    MoeEntry,
+    ShapeError,
+    experts_for_tokens,
+    for_tokens,
+)
 from genai_ops.bench.shapes.presets import PRESETS, preset
 
 __all__ = ["PRESETS", "from_config", "preset"]
@@ -28,7 +35,14 @@ _FUSED = {
 }
 _NO_BEARING = re.compile("quantization_config|auto_map|_?(attn|experts)_implementation")
 _COUNT = re.compile(r"\w{0,40}(layers?|experts)")
-_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+_TOP_K = (
+    "num_experts_per_tok",
+    "num_experts_per_token",
+    "top_k_experts",
+    "moe_topk",
+    "moe_top_k",
+    "moe_k",
+)
 _CROSS_ATTENTION = re.compile("(?i)cross|encoder_attn|EncDec")
 _ROUTER = re.compile(r"(^|\.)(router(\..*)?|gate|shared_expert_gate)$")
 

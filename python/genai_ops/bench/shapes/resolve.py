@@ -25,7 +25,9 @@ def _text_of(path: Path, read: list[Path]) -> str:
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
-def _entries_in(path: Path, read: list[Path], tokens: Sequence[int], of_experts: bool) -> Iterable[Entry | MoeEntry]:
+def _entries_in(
+    path: Path, read: list[Path], tokens: Sequence[int], of_experts: bool
+) -> Iterable[Entry | MoeEntry]:
     lines = io.StringIO(_text_of(path, read), newline=None).readlines()
     # Text pasted from a page may bring a code fence, and files that were joined have a BOM each.
     rows = ["\n" if line.lstrip().startswith("```") else line.lstrip("\ufeff") for line in lines]
@@ -33,7 +35,9 @@ def _entries_in(path: Path, read: list[Path], tokens: Sequence[int], of_experts:
     text = "".join(lines)
     if re.match(r'\s*\{\s*["}]', text) and ('"model_type"' in text or not hipblaslt.is_yaml(text)):
         try:
-            return (models.experts_from_config if of_experts else models.from_config)(json.loads(text), tokens)
+            return (models.experts_from_config if of_experts else models.from_config)(
+                json.loads(text), tokens
+            )
         except json.JSONDecodeError as error:
             raise tables.at_line(error.lineno, f"it is not JSON: {error.msg}") from None
     if header := tables.find_header(lines, experts.COLUMNS):
@@ -52,7 +56,9 @@ def _entries_in(path: Path, read: list[Path], tokens: Sequence[int], of_experts:
     return tables.from_list(lines)
 
 
-def _from_file(path: Path, read: list[Path], tokens: Sequence[int], of_experts: bool) -> list[Entry | MoeEntry]:
+def _from_file(
+    path: Path, read: list[Path], tokens: Sequence[int], of_experts: bool
+) -> list[Entry | MoeEntry]:
     path = path / "config.json" if path.is_dir() else path
     try:
         entries = list(islice(_entries_in(path, read, tokens, of_experts), MOST_ROWS + 1))
@@ -69,7 +75,9 @@ def _from_file(path: Path, read: list[Path], tokens: Sequence[int], of_experts: 
     return entries
 
 
-def resolve(source: str, tokens: Sequence[int], read: list[Path] | None = None, of_experts: bool = False) -> list[Entry | MoeEntry]:
+def resolve(
+    source: str, tokens: Sequence[int], read: list[Path] | None = None, of_experts: bool = False
+) -> list[Entry | MoeEntry]:
     """Of presets, shapes and files, between commas. `tokens` are a model's values of M.
 
     Every file that it reads is added to `read`. With `of_experts`, a model gives its
@@ -78,7 +86,9 @@ def resolve(source: str, tokens: Sequence[int], read: list[Path] | None = None, 
     entries: list[Entry | MoeEntry] = []
     for part in [source] if os.path.exists(source) else map(str.strip, source.split(",")):
         if part.lower() in presets.PRESETS and not os.path.isfile(part):
-            entries += (presets.experts_of_preset if of_experts else presets.preset)(part.lower(), tokens)
+            entries += (presets.experts_of_preset if of_experts else presets.preset)(
+                part.lower(), tokens
+            )
         elif os.path.exists(path := os.path.expanduser(part)):
             entries += _from_file(Path(path), [] if read is None else read, tokens, of_experts)
         elif shape := parse_mnk(part):

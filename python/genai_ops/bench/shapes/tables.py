@@ -22,7 +22,9 @@ def at_line(number: int, error: object) -> ShapeError:
     return ShapeError(f"line {number}: {error}")
 
 
-def _is_comment(number: int, line: str, cells: list[str], names: list[str], needed: Sequence[str]) -> bool:
+def _is_comment(
+    number: int, line: str, cells: list[str], names: list[str], needed: Sequence[str]
+) -> bool:
     """A spreadsheet's errors start with the same sign, and so may a label, as in `#1 qkv`."""
     if not cells[0].startswith(("#", "//")) or re.fullmatch(r"#(N/A|[A-Z/0]+[!?]|##+)", cells[0]):
         return False
