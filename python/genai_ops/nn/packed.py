@@ -19,7 +19,7 @@ from genai_ops.weights.packing import best_layout, pack, unpack, without_casting
 from genai_ops.weights.recipes import BLOCK, INPUT_SCALES, PARTS, Format, QuantizedWeight, format_of
 
 REFUSED = object()
-"""In a state dict, in place of a weight: the module's parent has found a fault, so nothing loads."""
+"""In place of a weight in a state dict: the parent module has found a fault, so nothing loads."""
 
 
 class PackedModule(nn.Module):
