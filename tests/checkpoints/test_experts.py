@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from genai_ops import load_model, quantize_model, save_model, skipped_layers
 from genai_ops.cli import main
-from genai_ops.nn import Fp8Experts, QuantizedExperts
+from genai_ops.nn import ExpertWeights, Fp8Experts, QuantizedExperts, QuantizedLinear
 from genai_ops.runtime.files import BadFileError
 from models import EVERY_KIND_OF_EXPERTS, distance, logits, tiny_moe, widened
 from support import BF16, E4M3
@@ -165,7 +165,9 @@ def test_fp8_experts_that_are_stored_as_one_tensor(tmp_path, family, config, end
         tmp_path
     )
     rewrite(tmp_path, in_fp8, config)
-    (experts,) = experts_in(load_model(tmp_path))
+    (experts,) = experts_in(model := load_model(tmp_path))
+    save_model(model, tmp_path / "saved")
+    assert torch.equal(logits(load_model(tmp_path / "saved")), logits(model))
     assert type(experts) is Fp8Experts
     gate, up, down = (each.dequantize() for each in experts.projections())
     found = experts.kind.joined([gate, up]), experts.kind.joined([down])
@@ -192,6 +194,37 @@ def test_an_activation_that_the_kernels_lack_runs_between_them():
     assert experts.extra_repr() == "not fused"
     given = torch.randn(5, 64), torch.randint(4, (5, 2)), torch.rand(5, 2)
     assert distance(experts(*given), floats(*given).detach()) < 0.06
+    with pytest.raises(ValueError, match="topk_ids has shape"):
+        experts(given[0][:1], *given[1:])
+    with pytest.raises(ValueError, match="topk_weights has shape"):
+        experts(*given[:2], given[2][:, :1])
+
+
+def test_llama_4_under_accelerates_hooks(tmp_path):
+    tiny_moe("Llama4").save_pretrained(tmp_path)
+    placed = {"device_map": {"model": "cpu", "lm_head": "disk"}, "offload_folder": tmp_path / "d"}
+    plain, hooked = (load_model(tmp_path, recipe="rowwise", **each) for each in ({}, placed))
+    assert torch.equal(logits(hooked), logits(plain))
+
+
+@pytest.mark.parametrize("tracer", ["export", "compile"])
+def test_float_experts_trace_before_their_first_call(tracer):
+    (model := tiny_moe("GptOss").to(BF16)).set_experts_implementation("genai_ops")
+    experts = model.requires_grad_(False).model.layers[0].mlp.experts
+    given = torch.randn(5, 64).to(BF16), torch.randint(4, (5, 2)), torch.rand(5, 2)
+    if tracer == "export":
+        traced = torch.export.export(experts, given).module()
+    else:
+        traced = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    assert torch.equal(traced(*given), experts(*given))
+
+
+def test_layers_of_one_stack_must_share_their_cap():
+    layers = [QuantizedLinear(64, 16) for _ in range(2)]
+    for cap, layer in enumerate(layers, 1):
+        layer.input_scale_ub = torch.tensor([float(cap)])
+    with pytest.raises(ValueError, match="expert 1 has another scheme, shape or cap"):
+        ExpertWeights.from_layers(layers)
 
 
 @pytest.mark.parametrize("family", ["Qwen3Moe", "NemotronH", "GptOss"])

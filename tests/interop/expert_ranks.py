@@ -75,6 +75,9 @@ assert distance(model(tokens).logits, whole(tokens).logits) < 1e-4
 ours, theirs = (each.model.layers[0].mlp.experts for each in (model, whole))
 assert isinstance(ours, QuantizedExperts)
 assert ours.up_proj.num_experts * ranks == theirs.num_experts
+state = ours.state_dict()
+assert torch.equal(state["up_proj.weight_scale"].full_tensor(), theirs.up_proj.weight_scale)
+ours.load_state_dict(state)
 # Rank 0 has no token, and no token takes an expert of the last rank.
 given = (
     torch.randn(3 * rank, 64),

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from genai_ops.checkpoints.description import Description
@@ -22,7 +23,7 @@ from genai_ops.nn.expert_weights import ExpertWeights
 from genai_ops.nn.experts import PROJECTIONS, QuantizedExperts, is_fused_experts
 from genai_ops.nn.linear import QuantizedLinear
 from genai_ops.runtime.tensors import require_dense
-from genai_ops.weights.recipes import FORMATS, INPUT_SCALES, QuantizedWeight
+from genai_ops.weights.recipes import FORMATS, INPUT_SCALES, QuantizedWeight, quantize_weight
 
 
 def save_model(
@@ -90,6 +91,14 @@ class _Contents:
             self._stored[name] = stored + name.removeprefix(path)
             yield name, tensor
 
+    def _survives_as_floats(self, weights: ExpertWeights) -> bool:
+        """Quantizing them again gives other codes if someone else chose their scales."""
+        for held in map(weights.of_expert, range(weights.num_experts)):
+            again = quantize_weight(held.recipe, held.dequantize(self.model.dtype))
+            if not torch.equal(again.codes.view(torch.uint8), held.codes.view(torch.uint8)):
+                return False
+        return True
+
     def _of_experts(self, path: str, module: QuantizedExperts) -> Iterator[tuple[str, Tensor]]:
         kind, projections = module.kind, dict(module.named_children())
         spelling = self.names.spelling_of(path, kind)
@@ -99,11 +108,13 @@ class _Contents:
             for name in INPUT_SCALES
         )
         recipes = {each.recipe for each in module.projections()}
+        as_floats = not spelling and is_dynamic_fp8 and len(recipes) == 1
+        as_floats = as_floats and all(map(self._survives_as_floats, module.projections()))
         for stack, names in kind.stacks.items():
             parts: list[Any] = [projections[name] for name in names]
             if self._is_as_gpt_oss:
                 yield from self._as_gpt_oss(f"{path}.{stack}", kind, parts)
-            elif not spelling and is_dynamic_fp8 and len(recipes) == 1:
+            elif as_floats:
                 if stack != "down_proj":
                     self.description.add_as_floats(f"{path}.{stack}", parts[0].recipe, None)
                 floats = [each.dequantize(self.model.dtype) for each in parts]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -112,10 +113,14 @@ class Fp8Stack(StoredStack):
             wanted = blocks if scheme.weights == ("block",) else by_row[1]
             raise self.tensors.error(scale, f"has shape {list(shape)}, but must be {list(wanted)}")
 
+    @cached_property
+    def _scales(self) -> torch.Tensor:
+        return self._values(self.scale, may_be_zero=True)
+
     def projection(self, expert: int, place: int) -> QuantizedWeight:
         stored = self.tensors.read(self.codes, (slice(expert, expert + 1),))
         codes = self.kind.split(self.stack, stored)[place][0].contiguous()
-        scale = self._values(self.scale, may_be_zero=True)
+        scale = self._scales
         if self.recipe == "groupwise":
             scale = self.kind.split(self.stack, scale)[place][expert]
         else:

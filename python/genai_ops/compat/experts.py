@@ -4,7 +4,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from genai_ops.compat.imports import when_imported
 from genai_ops.nn.expert_kinds import kind_of, recognized
@@ -23,26 +24,27 @@ def _register(moe: Any) -> None:
         moe.ExpertsInterface.register(NAME, experts_forward)
 
 
-def _planned(experts: Any) -> tuple[Any, Any]:
-    """On the first call, a transposed weight is laid out along K. It keeps its shape and values."""
-    if _PLAN not in vars(experts):
-        if not (kind := kind_of(experts)):
-            raise TypeError(f"{_CALLER}: {type(experts).__name__} has weights of an unknown kind")
+@torch.compiler.assume_constant_result
+def _plan(experts: Any) -> bool:
+    """It runs for real under a tracer too. A transposed weight is laid out along K, in place."""
+    if not (kind := kind_of(experts)):
+        raise TypeError(f"{_CALLER}: {type(experts).__name__} has weights of an unknown kind")
+    with _disable_current_modes():
         for name in kind.stacks if kind.is_transposed else ():
-            weight = getattr(experts, name)
-            with torch.inference_mode(weight.is_inference()):
-                weight.data = weight.data.mT.contiguous().mT
-        vars(experts)[_PLAN] = (
-            kind,
-            recognized(experts, partial(kind.activate, type(experts), experts), 1 + kind.has_gate),
-        )
-    return vars(experts)[_PLAN]
+            if type(weight := getattr(experts, name)) in (Tensor, nn.Parameter):
+                with torch.inference_mode(weight.is_inference()):
+                    weight.data = weight.data.mT.contiguous().mT
+        activate = partial(kind.activate, type(experts), experts)
+        vars(experts)[_PLAN] = kind, recognized(experts, activate, 1 + kind.has_gate)
+    return True
 
 
 def experts_forward(
     experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    (kind, activation), stacks = _planned(experts), []
+    if not hasattr(experts, _PLAN):
+        _plan(experts)
+    (kind, activation), stacks = getattr(experts, _PLAN), []
     for name in kind.stacks:
         own = [Stack.of_floats(each) for each in kind.split(name, getattr(experts, name))]
         if kind.has_bias:

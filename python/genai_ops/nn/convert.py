@@ -72,6 +72,8 @@ def swap_in(model: nn.Module, name: str, layer: nn.Module) -> None:
         from genai_ops.nn.llama4 import Llama4TextMoe
 
         parent.__class__ = Llama4TextMoe
+        if "_old_forward" in vars(parent):  # Accelerate's hook calls this.
+            vars(parent)["_old_forward"] = Llama4TextMoe.forward.__get__(parent)
     model.set_submodule(name, layer)
 
 

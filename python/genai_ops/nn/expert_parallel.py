@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from genai_ops.nn.convert import is_sharded
-from genai_ops.nn.experts import Fp8Experts, QuantizedExperts
+from genai_ops.nn.experts import PROJECTIONS, Fp8Experts, QuantizedExperts
 from genai_ops.ops.checks import refuse_shape
 from genai_ops.ops.derivatives import without_a_gradient
 
@@ -21,6 +22,24 @@ class _Dispatching(nn.Module):
 
     mesh: DeviceMesh
     bounds: list[int]
+
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        """A distributed checkpoint would take plain tensors for replicas, and keep only one."""
+        state, prefix = super().state_dict(*arguments, **options), options.get("prefix", "")
+        homes = tuple(f"{prefix}{name}." for name in PROJECTIONS)
+        for key, local in state.items():
+            if key.startswith(homes) and not key.endswith("input_scale_ub"):
+                whole = local.new_empty(self.bounds[-1], *local.shape[1:], device="meta")
+                state[key] = DTensor.from_local(
+                    local, self.mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
+                )
+        return state
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for key, value in state_dict.items():
+            if key.startswith(prefix) and isinstance(value, DTensor):
+                state_dict[key] = value.redistribute(self.mesh, [Shard(0)]).to_local()
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         result = rows.new_empty(sum(received), *rows.shape[1:])
@@ -84,9 +103,10 @@ class ExpertParallel(ParallelStyle):
         if module.has_post_expert_norm or not module.kind.takes_routing:
             raise ValueError(f"{_CALLER}: load these experts with a distributed_config instead")
         count, ranks = module.num_experts, device_mesh.size()
-        if count < ranks:
+        step = -(-count // ranks)  # As a DTensor is cut.
+        if step * (ranks - 1) >= count:
             raise ValueError(f"{_CALLER}: {count} experts leave one of {ranks} ranks nothing")
-        bounds = [count * rank // ranks for rank in range(ranks + 1)]
+        bounds = [min(step * rank, count) for rank in range(ranks + 1)]
         start, end = list(pairwise(bounds))[device_mesh.get_local_rank()]
         held: Any
         for name, held in zip(module._names, module.projections(), strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -42,7 +43,9 @@ def recipe_for_experts(recipe: str) -> str:
 
 def _scheme_of(weight: QuantizedWeight) -> tuple[Any, ...]:
     form = weight.recipe, weight.format.block, weight.shape, weight.scale.dtype
-    return *form, weight.input_scale is None, weight.input_scale_ub is None
+    cap = weight.input_scale_ub
+    is_known = cap is not None and not cap.is_meta
+    return *form, weight.input_scale is None, cap.item() if is_known else cap is None  # type: ignore[union-attr]
 
 
 class ExpertWeights(PackedModule):
@@ -61,7 +64,7 @@ class ExpertWeights(PackedModule):
                 self._take_the_form_of(each)
                 scheme = _scheme_of(each)
             if _scheme_of(each) != scheme:
-                raise ValueError(f"expert {index} has another scheme or shape than expert 0")
+                raise ValueError(f"expert {index} has another scheme, shape or cap than expert 0")
             buffers = (
                 mixed.buffers_of(each) if each.format.is_mixed else {"weight_scale": each.scale}
             )
@@ -95,7 +98,8 @@ class ExpertWeights(PackedModule):
             self.register_buffer(name, None, persistent=False)
         for name in (*["weight_scale"] * (not row.is_mixed), "input_scale"):
             self.register_buffer(name, None)
-        self.register_buffer("input_scale_ub", weight.input_scale_ub)
+        cap = weight.input_scale_ub
+        self.register_buffer("input_scale_ub", None if cap is None else cap.clone())
         self.register_parameter("bias", None)
 
     def _store(self, name: str, index: int, part: Tensor | None) -> None:
@@ -142,6 +146,8 @@ class ExpertWeights(PackedModule):
         biases = [each.bias for each in layers if each.bias is not None]
         if 0 < len(biases) < len(layers):
             raise ValueError(f"{caller}: only some of the layers have a bias")
+        if len({each.activations == "int8" for each in layers}) > 1:
+            raise ValueError(f"{caller}: only some of the layers have int8 activations")
         try:
             weights = cls(len(layers), (each._held() for each in layers))
         except ValueError as error:
@@ -232,6 +238,12 @@ class Projection(ExpertWeights):
         return self._format.quantize_input(x, fixed, self.input_scale_ub, self._is_halved)
 
     def forward(self, xq: Tensor, x_scale: Tensor, sizes: Tensor) -> Tensor:
+        if self.packed_weight.numel() >= 2**20 and not torch.compiler.is_compiling():
+            warnings.warn(
+                "Fp8Experts: calling a projection alone unpacks its weight each time; "
+                "call the experts, or fused_moe",
+                stacklevel=4,
+            )
         codes, scale = self.weight, self.weight_scale
         codes, scale = fnuz.to_fnuz(codes, scale) if self._is_halved else (codes, scale)
         if self._format.is_blocked:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from genai_ops.ops.checks import refuse_shape
 from genai_ops.ops.codes import block_values, from_panels
 from genai_ops.ops.linear import _unpack_weight, dequantized
 from genai_ops.ops.registry import op
@@ -172,10 +173,15 @@ def in_steps(
 
     `activate` takes the results of `first`. `afterwards` takes those of `down`, and their experts.
     """
+    if not x.dim() or experts.dim() != x.dim() or experts.shape[:-1] != x.shape[:-1]:
+        refuse_shape(caller, "topk_ids", experts, f"x {list(x.shape)} needs top_k for each token")
+    if weights.shape != experts.shape:
+        refuse_shape(caller, "topk_weights", weights, f"must match topk_ids {list(experts.shape)}")
     rows = x[..., None, :].expand(*experts.shape, x.shape[-1])
     if weights_first:
         rows = (rows * weights[..., None].float()).to(x.dtype)
     rows, indices = rows.flatten(0, -2), experts.reshape(-1, 1)
+    rows = rows.float() if x.dtype == torch.float16 else rows  # A gated product could overflow.
     inner = activate(*[_product(caller, each, rows, indices) for each in first])
     y = _product(caller, down, inner, indices)
     if afterwards is not None:
