@@ -129,7 +129,7 @@ class Task {
              .sums_stride = columns_,
              .scales = depth_scales(row, column),
              .block_steps = problem_.blocks.depth / kStep,
-             .packed_lead = kernels_.blocking.packed_lead});
+             .leads = kernels_.blocking.leads});
       }
     }
   }

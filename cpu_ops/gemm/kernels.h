@@ -49,6 +49,13 @@ struct DepthScales {
   int64_t w_bytes;
 };
 
+// How many bytes ahead a dot kernel fetches packed weights into each cache. 0 is not at all.
+struct Leads {
+  int l2 = 4096, l1 = 512;
+};
+// There a second fetch of each line costs more than it saves.
+inline constexpr Leads kZenLeads{0, 8192};
+
 // Few rows of x: sums[i][j] = x[i] . w[j], with w widened in registers.
 struct DotArgs {
   const Word* x;  // A cache line that is the kernel's own follows each row.
@@ -58,7 +65,7 @@ struct DotArgs {
   int64_t sums_stride;
   DepthScales scales;
   int64_t block_steps;  // In a block of K.
-  int64_t packed_lead;
+  Leads leads;
 };
 
 // Up to kMaxTilePanels panels of x: sums[panel][j][lane] = x[panel][.][lane] . w[j], for one strip
@@ -105,17 +112,17 @@ struct EpilogueArgs {
 };
 
 struct Blocking {
-  int lanes;               // Words in a vector, and so rows of x in a panel.
-  int elements_per_word;   // 1, 2 or 4.
-  int dot_rows;            // Rows of x whose sums a dot kernel holds in registers.
-  int dot_limit;           // The largest M for which dot kernels beat tile kernels.
-  int strip_rows;          // Rows of w in a tile.
-  int strip_words;         // A widened strip of w stays in L1.
-  int block_rows;          // block_rows x strip_words of x stay in L2,
-  int block_columns;       // and so do block_rows x block_columns sums.
-  int packed_lead = 4096;  // How many bytes ahead a dot kernel fetches packed weights.
-  int stream_limit = 0;    // The largest M for which stream kernels beat tile kernels.
-  int stream_side = 0;  // From this N and K on, they beat dot kernels on rowwise FP8. 0 is never.
+  int lanes;              // Words in a vector, and so rows of x in a panel.
+  int elements_per_word;  // 1, 2 or 4.
+  int dot_rows;           // Rows of x whose sums a dot kernel holds in registers.
+  int dot_limit;          // The largest M for which dot kernels beat tile kernels.
+  int strip_rows;         // Rows of w in a tile.
+  int strip_words;        // A widened strip of w stays in L1.
+  int block_rows;         // block_rows x strip_words of x stay in L2,
+  int block_columns;      // and so do block_rows x block_columns sums.
+  Leads leads = {};
+  int stream_limit = 0;  // The largest M for which stream kernels beat tile kernels.
+  int stream_side = 0;   // From this N and K on, they beat dot kernels on rowwise FP8. 0 is never.
 
   // One line more than a row needs, so that the rows fall in different cache sets.
   [[gnu::always_inline]] constexpr int64_t strip_stride() const {

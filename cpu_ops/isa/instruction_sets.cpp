@@ -14,9 +14,9 @@ namespace genai_ops::cpu {
 
 // Each folder defines some of these.
 extern const GemmKernels kGenericFloats, kAvx2Floats, kZenFloats, kAvx512Floats, kAvx512Bf16Floats,
-    kAmxFloats;
+    kZenBf16Floats, kAmxFloats;
 extern const GemmKernels kGenericIntegers, kAvx2Integers, kAvx512Integers, kVnniIntegers,
-    kAmxIntegers;
+    kZenVnniIntegers, kAmxIntegers;
 extern const MixedKernels kGenericMixedFloats, kAvx2MixedFloats, kAvx512MixedFloats,
     kAvx512Bf16MixedFloats, kAmxMixedFloats;
 extern const MixedKernels kGenericMixedIntegers, kAvx2MixedIntegers, kAvx512MixedIntegers,
@@ -127,9 +127,9 @@ const InstructionSet kSets[] = {
                {kAvx512MixedFloats, kVnniMixedIntegers}, kAvx512Bf16Quantize, kAvx512Tbe,
                kAvx512Bucketize, kAvx512Bf16Floats)},
     {"avx512bf16", "avx512bf16-zen",
-     GENAI_X86(is_zen_with_bf16, kAvx512Bf16Floats, kVnniIntegers,
+     GENAI_X86(is_zen_with_bf16, kZenBf16Floats, kZenVnniIntegers,
                {kAvx512Bf16MixedFloats, kVnniMixedIntegers}, kAvx512Bf16Quantize, kZenTbe,
-               kAvx512Bucketize, kAvx512Bf16Floats, kAvx512Floats)},
+               kAvx512Bucketize, kZenBf16Floats, kAvx512Floats)},
     {"amx", "amx",
      GENAI_X86(has_amx, kAmxFloats, kAmxIntegers, {kAmxMixedFloats, kAmxMixedIntegers},
                kAvx512Bf16Quantize, kAvx512Tbe, kAvx512Bucketize, kAmxFloats, kAvx512Floats)},

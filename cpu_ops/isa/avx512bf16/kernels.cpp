@@ -15,10 +15,11 @@ constexpr Blocking kBlocking{.lanes = 16,
                              .strip_words = 256,
                              .block_rows = 256,
                              .block_columns = 384,
-                             .packed_lead = 16 << 10};
+                             .leads = {.l2 = 16 << 10}};
 
 }  // namespace
 
 extern constinit const GemmKernels kAvx512Bf16Floats = gemm_kernels<Bf16Engine, kBlocking>();
+extern constinit const GemmKernels kZenBf16Floats = for_zen(gemm_kernels<Bf16Engine, kBlocking>());
 
 }  // namespace genai_ops::cpu

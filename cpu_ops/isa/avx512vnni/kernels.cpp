@@ -20,5 +20,7 @@ constexpr Blocking kBlocking{.lanes = 16,
 }  // namespace
 
 extern constinit const GemmKernels kVnniIntegers = gemm_kernels<Int8Engine, kBlocking>();
+extern constinit const GemmKernels kZenVnniIntegers =
+    for_zen(gemm_kernels<Int8Engine, kBlocking>());
 
 }  // namespace genai_ops::cpu

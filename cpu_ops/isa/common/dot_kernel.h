@@ -68,8 +68,10 @@ GENAI_INLINE void dot_with(const DotArgs& args, Widener& widener) {
   const bool in_order = kColumns == kPackRows && w.rows.bundle_bytes == kPackRows * w.depth;
   const int64_t next_row_bytes = in_order ? Sizes::kBytes : w.rows.row_bytes;
   const int64_t next_step_bytes = in_order ? kPackRows * Sizes::kBytes : w.rows.step_bytes;
-  const int64_t lead =
-      in_order && w.rows.step_bytes == next_step_bytes ? args.packed_lead : w.rows.bundle_bytes;
+  const bool is_one_stream = w.rows.step_bytes == kPackRows * Sizes::kBytes &&
+                             w.rows.row_bytes == Sizes::kBytes && (in_order || !args.leads.l2);
+  const int64_t lead = is_one_stream ? args.leads.l2 : w.rows.bundle_bytes;
+  const int64_t near_lead = is_one_stream ? args.leads.l1 : Leads{}.l1;
   const bool scaled = is_fp8(kType) && args.scales.x;
 
   for (int64_t first = 0; first < w.count; first += kColumns) {
@@ -88,8 +90,8 @@ GENAI_INLINE void dot_with(const DotArgs& args, Widener& widener) {
       for (int j = 0; j < kColumns; ++j) {
         GENAI_UNROLL
         for (int64_t line = 0; line < Sizes::kBytes; line += kCacheLine) {
-          prefetch_l2(next + j * next_row_bytes + line);
-          prefetch_l1(rows[j] + offset + line + 8 * kCacheLine);
+          if (lead) prefetch_l2(next + j * next_row_bytes + line);
+          prefetch_l1(rows[j] + offset + line + near_lead);
         }
       }
       dots.template add_step<Sizes>(widener, x, x_stride, rows, offset);

@@ -13,6 +13,11 @@ constexpr Blocking with_elements_per_word(Blocking blocking, int elements) {
   return blocking;
 }
 
+constexpr GemmKernels for_zen(GemmKernels kernels) {
+  kernels.blocking.leads = kZenLeads;
+  return kernels;
+}
+
 template <class Engine, Dtype kType, int kRows>
 constexpr void add_operand(GemmKernels& kernels) {
   kernels.dot[kRows - 1][kType] = dot<Engine, kType, kRows>;

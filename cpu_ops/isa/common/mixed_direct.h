@@ -57,6 +57,30 @@ struct PanelReader {
   int64_t steps_left, scale_index = 0;
 };
 
+// Keeps memory busy where kPanels end, by going on into the next ones and their scales.
+template <int kPanels>
+class PanelFetcher {
+ public:
+  GENAI_INLINE PanelFetcher(const Panels& w, int64_t first)
+      : panel_bytes_(w.panel_bytes),
+        scales_(w.scale.data + (first + kPanels) * w.scale.panel_bytes),
+        scale_step_(kPanels * w.scale.panel_bytes / w.steps) {}
+
+  // Gives how far ahead to fetch codes, in the step that starts `offset` bytes into each panel.
+  GENAI_INLINE int64_t begin_step(int64_t offset) {
+    prefetch_l2(scales_);
+    if (kPanels > 2) prefetch_l2(scales_ + kCacheLine);
+    scales_ += scale_step_;
+    return offset + kLead < panel_bytes_ ? kLead : kLead + (kPanels - 1) * panel_bytes_;
+  }
+
+ private:
+  static constexpr int64_t kLead = 8192 / kPanels;
+  const int64_t panel_bytes_;
+  const uint8_t* scales_;
+  const int64_t scale_step_;
+};
+
 template <class Engine, Dtype kElement, int kRows, int kPanels>
 GENAI_INLINE void direct_panels(const DirectArgs& args, int64_t first) {
   using Isa = typename Engine::Isa;
@@ -66,15 +90,16 @@ GENAI_INLINE void direct_panels(const DirectArgs& args, int64_t first) {
   constexpr int kChunkWords = kRun / kChunks / Engine::kElementsPerWord;
   // A float sum takes several clocks, so few rows keep two of each.
   constexpr int kChains = !Engine::kInteger && kRows * kVectors <= Isa::kRegisters / 8 ? 2 : 1;
-  constexpr int64_t kLead = 1024;
   // A float engine's unit goes where it cannot overflow: a small one on x, and a large one on sums.
   constexpr float kUnit = Engine::template kUnit<kElement>, kUnitOfSums = kUnit < 1 ? 1 : kUnit;
   PanelReader<Isa, kPanels> reader(args.w, first);
   const int64_t x_stride = args.x_stride, runs = reader.w.step_runs;
   const Word* x = args.x;
   F32 totals[kRows][kVectors] = {};
+  PanelFetcher<kPanels> fetcher(reader.w, first);
   for (int64_t step = 0, offset = 0; step < reader.w.steps; ++step, reader.next_step()) {
     const StepOfX* const of_x = args.x_steps + step;
+    const int64_t lead = fetcher.begin_step(offset);
     Words sums[kChains][kRows][kVectors] = {};
     GENAI_UNROLL
     for (int i = 0; Engine::kInteger && i < kRows * kVectors; ++i) {
@@ -88,7 +113,7 @@ GENAI_INLINE void direct_panels(const DirectArgs& args, int64_t first) {
       for (int c = 0; c < kChunks; ++c, offset += kChunkBytes, x += kChunkWords) {
         GENAI_UNROLL
         for (int p = 0; p < kPanels; ++p) {
-          prefetch_l1(reader.codes[p] + offset + kLead);
+          prefetch_l1(reader.codes[p] + offset + lead);
           Engine::template decode<kElement>(
               reader.codes[p] + offset, [&](int v, int j, Words w) __attribute__((always_inline)) {
                 GENAI_UNROLL
@@ -151,7 +176,10 @@ template <class Engine, Dtype kElement, int kRows>
 void direct(const DirectArgs& args) {
   using Isa = typename Engine::Isa;
   constexpr int kVectors = Isa::kRegisters == 32 ? (kRows <= 2 ? 4 : 2) : (kRows == 1 ? 4 : 2);
-  constexpr int kPanels = kVectors > kPanelVectors<Isa> ? kVectors / kPanelVectors<Isa> : 1;
+  // One panel is one stream of memory. Steps of integers overlap, so they need no other to do so.
+  constexpr bool kIsOneStream = Engine::kInteger && Isa::kRegisters == 32 && kRows == 1;
+  constexpr int kPanels =
+      !kIsOneStream && kVectors > kPanelVectors<Isa> ? kVectors / kPanelVectors<Isa> : 1;
   for (int64_t first = 0; first < args.w.count; first += kPanels) {
     direct_panels<Engine, kElement, kRows, kPanels>(args, first);
   }
