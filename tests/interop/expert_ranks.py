@@ -86,7 +86,7 @@ given = (
 )
 torch.testing.assert_close(ours(*given), theirs(*given))
 with pytest.raises(ValueError, match="top_k_index on rank 1 has an index outside"):
-    ours(given[0], given[1] - (rank == 1), given[2])
+    ours(given[0], given[1] - int(rank == 1), given[2])
 
 distributed.barrier()
 if rank == 1:

@@ -104,7 +104,7 @@ class Layer:
             )
             is_of_it = (self._chosen[tokens] % _DISTINCT == kind).to(x.device)
             share = (self.weights[tokens].float() * is_of_it).sum(1, keepdim=True)
-            expected = expected + share * (inner @ down[kind].float().T)  # type: ignore[assignment]
+            expected = expected + share * (inner @ down[kind].float().T)
         return relative_error(y[tokens], expected)  # type: ignore[arg-type]
 
     def fused(self) -> Callable[..., Tensor]:

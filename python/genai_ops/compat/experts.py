@@ -24,7 +24,7 @@ def _register(moe: Any) -> None:
         moe.ExpertsInterface.register(NAME, experts_forward)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _plan(experts: Any) -> bool:
     """It runs for real under a tracer too. A transposed weight is laid out along K, in place."""
     if not (kind := kind_of(experts)):

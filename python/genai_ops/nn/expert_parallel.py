@@ -80,11 +80,11 @@ class _Dispatching(nn.Module):
         return without_a_gradient(_CALLER, y.to(hidden_states.dtype), inputs)
 
 
-class ShardedExperts(_Dispatching, QuantizedExperts):
+class ShardedExperts(_Dispatching, QuantizedExperts):  # type: ignore[misc]
     pass
 
 
-class ShardedFp8Experts(_Dispatching, Fp8Experts):
+class ShardedFp8Experts(_Dispatching, Fp8Experts):  # type: ignore[misc]
     pass
 
 

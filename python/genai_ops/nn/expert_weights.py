@@ -252,7 +252,7 @@ class Projection(ExpertWeights):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "plain_weight" not in state:  # The first release held its codes unpacked.
-            buffers = dict(state["_buffers"], packed_weight=None)
+            buffers: dict[str, Any] = dict(state["_buffers"], packed_weight=None)
             count, n, k = (codes := buffers.pop("weight")).shape
             state = state | {
                 "plain_weight": (codes, torch.float8_e4m3fn),

@@ -78,11 +78,11 @@ class Fp8LinearShare(_AsAShare, Fp8Linear):
     pass
 
 
-class ExpertsShare(_AsAShare, Fp8Experts):
+class ExpertsShare(_AsAShare, Fp8Experts):  # type: ignore[misc]
     pass
 
 
-class QuantizedExpertsShare(_AsAShare, QuantizedExperts):
+class QuantizedExpertsShare(_AsAShare, QuantizedExperts):  # type: ignore[misc]
     pass
 
 

@@ -28,7 +28,8 @@ def _rounded_input(x: Tensor, stack: ExpertWeights, expert: int) -> Tensor:
     if (fixed := weight.input_scale) is not None:
         return cast(x.float() / fixed, row.activations).double() * fixed
     rule = row.activations, row.multiplies, row.amax_floor
-    codes, scale = quantize_blocks(x, *row.activation_block, weight.input_scale_ub, *rule)
+    rows, depth = row.activation_block
+    codes, scale = quantize_blocks(x, rows, depth, weight.input_scale_ub, *rule)
     return codes.double() * spread_scales(scale, x, *row.activation_block)
 
 
