@@ -1,5 +1,7 @@
 #include "core/gemm/packing.h"
 
+#include "core/huge_pages.h"
+
 namespace genai_ops {
 
 const WeightLayout& layout_named(std::string_view name) {
@@ -40,6 +42,7 @@ Tensor pack(Call& call, Tensor plain, const WeightLayout& layout) {
   const int64_t n = plain.size(0), k = plain.size(1);
   const Tensor packed =
       plain.new_empty(packed_shape(layout, dtype, n, k), packed_dtype(layout, dtype), plain.name());
+  if (packed.is_cpu() && packed.data()) use_huge_pages(packed.data(), packed.count());
   call.launch(&Backend::pack,
               PackProblem{layout, dtype, n, k, plain.matrix(), packed.data(), false});
   return packed;

@@ -20,6 +20,7 @@ from genai_ops.ops.quantize import quantize_fp8_group
 from genai_ops.runtime import loading
 from genai_ops.runtime.backends import own_fp8
 from genai_ops.runtime.dtypes import FLOAT_DTYPES
+from genai_ops.runtime.host import on_huge_pages
 from genai_ops.weights.packing import best_layout, pack, unpack
 from genai_ops.weights.recipes import (
     BLOCK,
@@ -107,7 +108,7 @@ class ExpertWeights(PackedModule):
         if part is None:
             return
         if (stack := self._buffers[name]) is None:
-            stack = self._buffers[name] = part.new_empty(*self._stack, *part.shape)
+            stack = self._buffers[name] = on_huge_pages(part.new_empty(*self._stack, *part.shape))
             if name in ("order", "packed_zero_point"):
                 stack[:] = torch.arange(len(part), device=part.device) if name == "order" else 0
         stack[index] = part

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from genai_ops.ops.lookup import _tbe_lookup
-from genai_ops.runtime import core
 from genai_ops.runtime.arrays import takes_arrays
+from genai_ops.runtime.host import on_huge_pages
 from genai_ops.runtime.loading import require_own_memory, writing_to
 from genai_ops.tbe import options, state
 from genai_ops.tbe.enums import BoundsCheckMode, EmbeddingLocation, PoolingMode, SparseType, member
@@ -393,10 +393,7 @@ class IntNBitTableBatchedEmbeddingBagsCodegen(nn.Module):
 
 
 def _zeros(size: int, device: torch.device) -> Tensor:
-    buffer = torch.empty(size, dtype=torch.uint8, device=device)
-    if type(buffer) is Tensor and buffer.is_cpu:
-        core.advise_huge_pages(buffer)
-    return buffer.zero_()
+    return on_huge_pages(torch.empty(size, dtype=torch.uint8, device=device)).zero_()
 
 
 def _moved(device: torch.device, *tensors: Any) -> list[Any]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from genai_ops.ops.linear import _pack_weight, _unpack_weight
 from genai_ops.runtime.backends import LIBRARIES, usable_backend
+from genai_ops.runtime.host import on_huge_pages
 from genai_ops.weights.recipes import Format
 
 
@@ -25,7 +26,7 @@ def _in_reach(tensor: Tensor) -> Tensor:
 
 def _each_of(stack: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
     first = function(stack[0])
-    results = first.new_empty(len(stack), *first.shape)
+    results = on_huge_pages(first.new_empty(len(stack), *first.shape))
     for index in range(len(stack)):
         results[index] = function(stack[index]) if index else first
     return results
