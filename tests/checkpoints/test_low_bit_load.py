@@ -178,7 +178,7 @@ GPTQ, AWQ = LOW_BIT["gptq"].config, LOW_BIT["awq"].config
         (LOW_BIT["compressed int4"].config | {"format": "dense"}, "format is 'dense'"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo is 'W4A8_AWQ'"),
         ({"quant_method": "quark", "global_quant_config": {"weight": [{}, {}]}}, "several stages"),
-        ({"quant_method": "mxfp4"}, "quant_method is 'mxfp4'"),
+        ({"quant_method": "hqq"}, "quant_method is 'hqq'"),
         ({"load_in_4bit": True}, "quant_method is 'bitsandbytes'"),
     ],
 )
