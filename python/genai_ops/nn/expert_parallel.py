@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from genai_ops.nn.convert import is_sharded
+from genai_ops.nn.dtensors import as_dtensor
 from genai_ops.nn.experts import PROJECTIONS, Fp8Experts, QuantizedExperts
 from genai_ops.ops.checks import refuse_shape
 from genai_ops.ops.derivatives import without_a_gradient
@@ -29,10 +30,8 @@ class _Dispatching(nn.Module):
         homes = tuple(f"{prefix}{name}." for name in PROJECTIONS)
         for key, local in state.items():
             if key.startswith(homes) and not key.endswith("input_scale_ub"):
-                whole = local.new_empty(self.bounds[-1], *local.shape[1:], device="meta")
-                state[key] = DTensor.from_local(
-                    local, self.mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
-                )
+                shape = self.bounds[-1], *local.shape[1:]
+                state[key] = as_dtensor(local, self.mesh, Shard(0), shape)
         return state
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:

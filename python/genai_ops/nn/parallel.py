@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
+from genai_ops.nn.dtensors import as_dtensor
 from genai_ops.nn.expert_parallel import ExpertParallel
 from genai_ops.nn.experts import Fp8Experts, QuantizedExperts
 from genai_ops.nn.linear import Fp8Linear, QuantizedLinear
@@ -21,14 +22,6 @@ from genai_ops.weights.recipes import QuantizedWeight
 
 __all__ = ["ColwiseParallel", "ExpertParallel", "RowwiseParallel"]
 _N, _K = 0, 1
-
-
-def _spread(
-    local: Tensor, mesh: DeviceMesh, placement: Placement, shape: tuple[int, ...]
-) -> DTensor:
-    """The shape is needed where the shards differ in size."""
-    whole = torch.empty(shape, device="meta")
-    return DTensor.from_local(local, mesh, [placement], shape=whole.shape, stride=whole.stride())
 
 
 def partial_sums(layer: QuantizedLinear, input: Tensor, group: Any) -> Tensor:
@@ -111,7 +104,7 @@ class ShardedLinear(QuantizedLinear):
             (given,) = style.input_layouts
             is_along_k = isinstance(given, Shard) and given.dim in (-1, input.dim() - 1)
             input = (
-                _spread(input, mesh, Shard(input.dim() - 1), (*input.shape[:-1], sizes[_K]))
+                as_dtensor(input, mesh, Shard(input.dim() - 1), (*input.shape[:-1], sizes[_K]))
                 if is_along_k
                 else DTensor.from_local(input, mesh, [given])
             )
@@ -120,9 +113,9 @@ class ShardedLinear(QuantizedLinear):
         x = input.redistribute(mesh, [wanted]).to_local(grad_placements=[of_gradient])
         shape = (*input.shape[:-1], sizes[_N])
         if self.cut == _N:
-            y = _spread(super().forward(x), mesh, Shard(len(shape) - 1), shape)
+            y = as_dtensor(super().forward(x), mesh, Shard(len(shape) - 1), shape)
         else:  # The parts are summed in fp32, and rounded once.
-            y = _spread(partial_sums(self, x, mesh.get_group()), mesh, Partial(), shape)
+            y = as_dtensor(partial_sums(self, x, mesh.get_group()), mesh, Partial(), shape)
         result = y.redistribute(mesh, style.output_layouts).to(x.dtype)
         return result.to_local() if style.use_local_output else result  # type: ignore[attr-defined]
 
@@ -132,7 +125,7 @@ class ShardedLinear(QuantizedLinear):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, (shape, placement) in self.whole.items():
             key = prefix + name
-            destination[key] = _spread(destination[key], self.mesh, placement, shape)
+            destination[key] = as_dtensor(destination[key], self.mesh, placement, shape)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         local = dict(state_dict)
