@@ -10,13 +10,15 @@
 namespace genai_ops {
 
 // Raise this with any change to this file or to the descriptors.
-inline constexpr int32_t kBackendAbi = 8;
+inline constexpr int32_t kBackendAbi = 9;
 
 struct MicroscaleProblem;
 struct TopKSortProblem;
 struct GatherProblem;
 struct ScatterAddProblem;
 struct MoeProblem;
+struct AttentionInputsProblem;
+struct BlockOutputProblem;
 
 // A launch that a call would make.
 struct Step {
@@ -74,6 +76,7 @@ struct KernelSets {
 
 // What a back end knows of a layer when it picks the weight's layout.
 struct WeightUse {
+  const void* target;  // Backend::target.
   Dtype element;
   int64_t k;
   bool has_fp8_rows;  // The input is FP8 too, and no scale varies along K.
@@ -105,6 +108,9 @@ struct Backend {
   Entry<GatherProblem> gather;
   Entry<ScatterAddProblem> scatter_add;
   Entry<ClampFlagQuery> take_clamp_flag = nullptr;  // Null on a CPU.
+  // Only a CPU has these two.
+  Entry<AttentionInputsProblem> attention_inputs = nullptr;
+  Entry<BlockOutputProblem> block_output = nullptr;
 };
 
 // The one exported symbol. It fills `backend` for the best usable target up to `limit`, where ""

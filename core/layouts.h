@@ -36,6 +36,8 @@ inline constexpr WeightLayout kPlain{"plain", 1, 1};
 inline constexpr WeightLayout k4x64{"4x64", 4, 64};
 // For a CPU's mixed-input GEMM, whose lanes run along N: a word of 4-bit codes, or one FP8 code.
 inline constexpr WeightLayout k16x4{"16x4", 16, 4}, k16x1{"16x1", 16, 1};
+// For a CPU's FP8 and INT8 GEMMs with lanes along N: the codes that make a word, of 32 rows.
+inline constexpr WeightLayout k32x2{"32x2", 32, 2}, k32x4{"32x4", 32, 4};
 // A GPU loads 16 bytes at a time.
 inline constexpr WeightLayout kPaddedRows{"rows", 1, 16}, kHalvedRows{"rows-fnuz", 1, 16, true};
 
@@ -46,7 +48,7 @@ inline constexpr WeightLayout kHalvedPreshuffled{"preshuffled-fnuz", kShuffleSid
                                                  true};
 
 inline constexpr WeightLayout kPackedLayouts[] = {
-    k4x64, kPaddedRows, kHalvedRows, kPreshuffled, kHalvedPreshuffled, k16x4, k16x1};
+    k4x64, kPaddedRows, kHalvedRows, kPreshuffled, kHalvedPreshuffled, k16x4, k16x1, k32x2, k32x4};
 
 constexpr bool is_preshuffled(const WeightLayout& layout) {
   return layout == kPreshuffled || layout == kHalvedPreshuffled;
@@ -55,6 +57,11 @@ constexpr bool is_preshuffled(const WeightLayout& layout) {
 // Only a mixed-input GEMM reads these.
 constexpr bool is_for_mixed_inputs(const WeightLayout& layout) {
   return layout == k16x4 || layout == k16x1;
+}
+
+// A GEMM gets these only on a back end that would choose them. For any other, the core unpacks.
+constexpr bool is_in_wide_panels(const WeightLayout& layout) {
+  return layout == k32x2 || layout == k32x4;
 }
 
 // These two take four codes at once. e4m3fnuz has no -0, and keeps its NaN in that place.

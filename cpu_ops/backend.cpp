@@ -23,7 +23,12 @@ const char* entry(const Launch* launch, const Problem* problem) {
   });
 }
 
-constexpr char kMoe[] = "moe";
+const WeightLayout& layout_for(const WeightUse& use) {
+  if (use.is_mixed) return cpu::panel_layout(use.element);
+  return static_cast<const cpu::Kernels*>(use.target)->for_bytes(use.element).layout_for(use.element);
+}
+
+constexpr char kMoe[] = "moe", kAttentionInputs[] = "attention inputs", kBlockOutput[] = "block output";
 constexpr char kPack[] = "pack", kQuantize[] = "quantize", kDequantize[] = "dequantize",
                kSiluMul[] = "silu_mul", kTbe[] = "tbe", kBucketize[] = "bucketize",
                kSort[] = "sort", kGather[] = "gather", kScatter[] = "scatter_add";
@@ -44,9 +49,7 @@ const char* genai_ops_open(int32_t abi, const char* limit, Backend* backend, boo
                 .threaded = cpu::kThreaded,
                 .fp8 = Dtype::e4m3fn,
                 .choices = choices.c_str(),
-                .layout_for = [](const WeightUse& use) -> const WeightLayout& {
-                  return use.is_mixed ? cpu::panel_layout(use.element) : k4x64;
-                },
+                .layout_for = layout_for,
                 // No element can take a whole tensor's scale until all have been seen.
                 .fuses = [](const Prologue& prologue) { return prologue.block.rows == 1; },
                 .pack = entry<cpu::pack, kPack>,
@@ -61,7 +64,9 @@ const char* genai_ops_open(int32_t abi, const char* limit, Backend* backend, boo
                 .bucketized_permute = entry<cpu::bucketized_permute, kBucketize>,
                 .top_k_sort = entry<cpu::top_k_sort, kSort>,
                 .gather = entry<cpu::gather, kGather>,
-                .scatter_add = entry<cpu::scatter_add, kScatter>};
+                .scatter_add = entry<cpu::scatter_add, kScatter>,
+                .attention_inputs = entry<cpu::attention_inputs, kAttentionInputs>,
+                .block_output = entry<cpu::block_output, kBlockOutput>};
   });
 }
 

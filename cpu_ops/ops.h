@@ -15,6 +15,8 @@ void mixed_gemm(const Kernels& kernels, const GemmProblem& problem, const Launch
 void mixed_gemm(const Kernels& kernels, const GemmProblem& problem,
                 const std::vector<MixedGroup>& groups, const Launch& launch);
 void moe(const Kernels& kernels, const MoeProblem& problem, const Launch& launch);
+void attention_inputs(const Kernels&, const AttentionInputsProblem& problem, const Launch& launch);
+void block_output(const Kernels& kernels, const BlockOutputProblem& problem, const Launch& launch);
 void microscale(const Kernels& kernels, const MicroscaleProblem& problem, int threads);
 void quantize(const Kernels& kernels, const QuantizeProblem& problem, int threads);
 void dequantize(const Kernels& kernels, const DequantizeProblem& problem, int threads);

@@ -46,8 +46,7 @@ Gemm with_packed_weight(Call& call, Tensor x, Handle weight, Dtype element,
   if (is_for_mixed_inputs(layout)) refuse_layout(call, layout);
   const Dtypes allowed = is_fp8(element) ? Dtypes(kFp8) : Dtypes(&element, 1);
   Tensor w = packed_weight(call, weight, allowed, layout, n, k);
-  // Only a back end whose own FP8 is e4m3fnuz multiplies halved codes.
-  if (layout.halved && call.backend().fp8 != Dtype::e4m3fnuz) {
+  if (is_for_another_backend(call, layout, w.dtype(), k)) {
     if (w.count() >= kCostlyCopy) {
       call.warn(
           "weight is laid out for another back end, so each call converts it; "

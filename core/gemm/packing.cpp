@@ -36,6 +36,13 @@ Tensor packed_weight(Call& call, Handle weight, Dtypes allowed, const WeightLayo
   return packed;
 }
 
+bool is_for_another_backend(Call& call, const WeightLayout& layout, Dtype element, int64_t k) {
+  const Backend& backend = call.backend();
+  if (layout.halved) return backend.fp8 != Dtype::e4m3fnuz;
+  return is_in_wide_panels(layout) &&
+         backend.layout_for({backend.target, element, k, false, false}) != layout;
+}
+
 Tensor pack(Call& call, Tensor plain, const WeightLayout& layout) {
   call.require_dims(plain, 2, 2, "[N, K]");
   const Dtype dtype = plain.dtype();

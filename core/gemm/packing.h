@@ -18,6 +18,9 @@ constexpr Dtype packed_dtype(const WeightLayout& layout, Dtype dtype) {
 Tensor packed_weight(Call& call, Handle weight, Dtypes allowed, const WeightLayout& layout,
                      int64_t n, int64_t k);
 
+// Whether the back end multiplies such codes only once they are unpacked.
+bool is_for_another_backend(Call& call, const WeightLayout& layout, Dtype element, int64_t k);
+
 Tensor pack(Call& call, Tensor plain, const WeightLayout& layout);
 Tensor unpack(Call& call, Tensor packed, const WeightLayout& layout, int64_t n, int64_t k);
 

@@ -1,6 +1,5 @@
 // The ops of a mixture-of-experts layer.
 #include <algorithm>
-#include <limits>
 
 #include "core/moe/projection.h"
 #include "core/ops.h"
@@ -95,22 +94,6 @@ class Moe {
   Tensor x_, indices_;
   std::optional<Tensor> mask_;
 };
-
-Activation activation_named(Call& call, std::string_view name, double alpha,
-                            std::optional<double> limit) {
-  const auto found = std::ranges::find(kActivationNames, name);
-  if (found == std::end(kActivationNames)) {
-    std::string names;
-    for (const char* each : kActivationNames)
-      names += (names.empty() ? "" : ", ") + std::string(each);
-    call.fail("activation is '" + std::string(name) + "', but must be one of " + names);
-  }
-  for (const auto& [label, value] : {std::pair{"alpha", alpha}, {"limit", limit.value_or(1)}}) {
-    if (!(value > 0)) call.fail(label + (" is " + to_text(value)) + ", but must be above 0");
-  }
-  return {ActivationKind(found - kActivationNames), float(alpha),
-          limit ? float(*limit) : std::numeric_limits<float>::infinity()};
-}
 
 // With no `gate`, `up` has `inner` rows and no gate, or twice as many with the gate's first.
 Tensor fused_moe(Call& call, Handle x, Handle indices, Handle weights, Handle mask, List gate,

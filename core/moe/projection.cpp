@@ -1,6 +1,7 @@
 #include "core/moe/projection.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "core/formats.h"
 #include "core/gemm/packing.h"
@@ -9,6 +10,7 @@ namespace genai_ops {
 namespace {
 
 enum Part { kWeight, kScale, kZeroPoint, kFactor, kOrder, kInputScale, kInputCap, kBias, kParts };
+static_assert(kParts == kProjectionParts);
 constexpr const char* kPartNames[kParts] = {"",
                                             ".weight_scale",
                                             ".weight_zero_point",
@@ -37,7 +39,7 @@ class ProjectionReader {
                  std::to_string(earlier->grouping.count));
     }
     result_.problem.x_dtype = result_.prologue.dtype;
-    if (auto bias = part(kBias, kFloats, {experts(), given_.n})) {
+    if (auto bias = part(kBias, kFloats, stacked({given_.n}))) {
       const Matrix rows = bias->matrix();
       result_.weights.bias = rows.data, result_.grouping.bias_step = rows.row_bytes;
       result_.problem.epilogue.bias_dtype = bias->dtype();
@@ -52,7 +54,16 @@ class ProjectionReader {
 
  private:
   int64_t experts() const { return result_.grouping.count; }
+  Shape stacked(Shape shape) const {
+    if (given_.is_stacked) shape.insert(shape.begin(), experts());
+    return shape;
+  }
+  void count_experts(const Tensor& w) {
+    result_.grouping.count = !given_.is_stacked ? 1 : w.dims() ? w.size(0) : 0;
+  }
+
   const char* name_of_part(Part which) {
+    if (which == kWeight) return given_.name;
     return call_.kept_name(given_.name + std::string(kPartNames[which]));
   }
 
@@ -83,21 +94,23 @@ class ProjectionReader {
 
   void read_floats() {
     Tensor w = tensor(kWeight, kBf16, ", or an ExpertWeights");
-    call_.require_dims(w, 3, 3, "[E, N, K]");
-    result_.grouping.count = w.size(0);
-    require_shape(w, {experts(), given_.n, given_.k});
-    if (w.count() >= kCostlyCopy && !w.as_matrix(1)) {
+    if (given_.is_stacked) call_.require_dims(w, 3, 3, "[E, N, K]");
+    count_experts(w);
+    require_shape(w, stacked({given_.n, given_.k}));
+    if (w.count() >= kCostlyCopy && !w.as_matrix(given_.is_stacked)) {
       call_.warn(w.label() +
                  " is not contiguous along K, so each call copies it; "
                  "call .contiguous() on it once instead");
     }
-    result_.weights.w = w.matrix(1), result_.grouping.w_step = w.stride_bytes(0);
+    result_.weights.w = w.matrix(given_.is_stacked), result_.grouping.w_step = w.stride_bytes(0);
     result_.problem.w_dtype = Dtype::bf16;
   }
 
   void read_codes() {
     const Format* const format = std::ranges::find(kFormats, given_.recipe, &Format::name);
-    if (format == std::end(kFormats) || !format->block.rows) {
+    // A scale for the whole input would have to be found before any row is quantized.
+    const bool has_a_fixed_scale = !given_.is_stacked && given_.parts[kInputScale];
+    if (format == std::end(kFormats) || (!format->block.rows && !has_a_fixed_scale)) {
       call_.fail(given_.name + ("'s recipe is '" + std::string(given_.recipe)) +
                  "', which experts do not take");
     }
@@ -117,15 +130,13 @@ class ProjectionReader {
     const Dtype stored = is_4_bit ? Dtype::u8 : format.element, held = packed_dtype(layout, stored);
     Tensor w = tensor(kWeight, {&held, 1});
     const int64_t n = given_.n, bytes = bytes_of(format.element, given_.k);
-    Shape shape = packed_shape(layout, stored, n, bytes);
-    shape.insert(shape.begin(), result_.grouping.count = w.dims() ? w.size(0) : 0);
-    if (w.shape() != shape) {
-      call_.fail(w.label() + " is not the packed form of experts of " +
+    count_experts(w);
+    if (w.shape() != stacked(packed_shape(layout, stored, n, bytes))) {
+      call_.fail(w.label() + " is not the packed form of " + (given_.is_stacked ? "experts of " : "") +
                  to_text(Shape{n, given_.k}));
     }
     const int64_t rows = layout.padded_rows(n);
-    // Only a back end whose own FP8 is e4m3fnuz multiplies halved codes.
-    if (layout.halved && call_.backend().fp8 != Dtype::e4m3fnuz) {
+    if (is_for_another_backend(call_, layout, held, given_.k)) {
       if (w.count() >= kCostlyCopy) {
         call_.warn(given_.name + std::string(" is laid out for another back end, so each call "
                                              "converts it; call .to(device) on it once instead"));
@@ -141,10 +152,10 @@ class ProjectionReader {
   void read_scales(const Format& format) {
     const int64_t down = format.block.down(given_.n), along = format.block.along(given_.k);
     Tensor scale = tensor(kScale, kF32);
-    require_shape(scale, {experts(), down, along});
-    result_.weights.w_scale = {scale.flat(), along * kScaleBytes, kScaleBytes};
+    require_shape(scale, stacked({down, along}));
+    result_.weights.w_scale = {scale.flat(), format.block.rows ? along * kScaleBytes : 0, kScaleBytes};
     result_.grouping.w_scale_step = down * along * kScaleBytes;
-    result_.problem.blocks = {1, format.block.rows, format.block.depth};
+    result_.problem.blocks = {1, std::max<int64_t>(format.block.rows, 1), format.block.depth};
     if (format.activations == Dtype::bf16) return;
     if (format.element == Dtype::i8 && given_.k > INT32_MAX / (128 * 128)) {
       call_.warn(given_.name +
@@ -158,17 +169,18 @@ class ProjectionReader {
     const bool is_int4 = format.element == Dtype::i4;
     const int64_t k = given_.k;
     Tensor scale = tensor(kScale, is_int4 ? Dtypes(kFloats) : kBytes);
-    const int64_t blocks = scale.dims() == 4 ? scale.size(2) : 0;
-    const Shape shape{experts(), ceil_div(given_.n, kScalePanelRows), blocks, kScalePanelRows};
+    const int64_t blocks = scale.dims() >= 3 ? scale.size(-2) : 0;
+    const int64_t panels = ceil_div(given_.n, kScalePanelRows);
+    const Shape shape = stacked({panels, blocks, kScalePanelRows});
     if (scale.shape() != shape || (k && (!blocks || k % (blocks * kMixedBlockUnit)))) {
-      call_.fail(scale.label() + " is not the packed form of the experts' scales");
+      call_.fail(scale.label() + " is not the packed form of its scales");
     }
     if (k > kDeepestMixed) call_.fail(given_.name + std::string(" has a K over 2^22, the limit"));
     Coding& coding = result_.inputs.w;
     coding.block = k ? k / blocks : kMixedBlockUnit;
     const auto of_each_expert = [&](Tensor& values, Dtype dtype) {
       BlockScales scales = scales_in_panels(values.flat(), dtype, blocks);
-      scales.step = shape[1] * scales.panel_bytes;
+      scales.step = panels * scales.panel_bytes;
       return scales;
     };
     coding.scale = of_each_expert(scale, is_int4 ? scale.dtype() : format.scale);
@@ -176,7 +188,7 @@ class ProjectionReader {
       coding.zero = of_each_expert(*zero, Dtype::i8);
     }
     constexpr Dtype kInt32[] = {Dtype::i32};
-    if (auto order = is_int4 ? part(kOrder, kInt32, {experts(), k}) : std::nullopt) {
+    if (auto order = is_int4 ? part(kOrder, kInt32, stacked({k})) : std::nullopt) {
       result_.prologue.orders = order->flat();
     }
     result_.weights.w_scale = {one_for_each(kFactor, experts()), 0, 0};
@@ -200,6 +212,22 @@ Projection read_projection(Call& call, const ProjectionArguments& given,
               " for each expert, but both sizes must be from 0 to 2^31 - 1");
   }
   return ProjectionReader(call, given).read(earlier);
+}
+
+Activation activation_named(Call& call, std::string_view name, double alpha,
+                            std::optional<double> limit) {
+  const auto found = std::ranges::find(kActivationNames, name);
+  if (found == std::end(kActivationNames)) {
+    std::string names;
+    for (const char* each : kActivationNames)
+      names += (names.empty() ? "" : ", ") + std::string(each);
+    call.fail("activation is '" + std::string(name) + "', but must be one of " + names);
+  }
+  for (const auto& [label, value] : {std::pair{"alpha", alpha}, {"limit", limit.value_or(1)}}) {
+    if (!(value > 0)) call.fail(label + (" is " + to_text(value)) + ", but must be above 0");
+  }
+  return {ActivationKind(found - kActivationNames), float(alpha),
+          limit ? float(*limit) : std::numeric_limits<float>::infinity()};
 }
 
 }  // namespace genai_ops

@@ -24,6 +24,9 @@ struct Context {
   int64_t words_in(int64_t depth) const {
     return round_up(depth, kStep) >> (blocking().elements_per_word / 2);
   }
+  uint32_t w_offset(const Block& block) const {
+    return block.kernel == MicroKernel::bands ? 0 : kernels.w_offset;
+  }
   bool scales_vary_along_k(const Block& block) const {
     return problem.blocks.depth && block.group->k;
   }
@@ -42,7 +45,7 @@ inline Strip slice(Strip strip, int64_t k, int64_t depth) {
 
 // Widens one unit of a block's rows of x, quantizing them first if the problem asks for that, and
 // records their scales. Dot kernels read x as [row][word], stream kernels as [panel][word][lane],
-// and tile kernels as [slice of K][panel][word][lane].
+// tile kernels as [slice of K][panel][word][lane], and panel kernels a slice of K at a time too.
 void widen_x(const Context& context, const Block& block, int64_t unit);
 
 }  // namespace genai_ops::cpu

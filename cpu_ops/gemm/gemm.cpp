@@ -7,11 +7,14 @@
 #include "cpu_ops/ops.h"
 #include "cpu_ops/parallel.h"
 
+extern "C" { __attribute__((visibility("default"))) int64_t genai_ops_knob[8]; } // KNOB
 namespace genai_ops::cpu {
 namespace {
 
-const GemmKernels& kernels_for(const Kernels& all, Dtype w_dtype,
+const GemmKernels& kernels_for(const Kernels& all, const GemmProblem& problem,
                                std::span<const GemmGroup> groups) {
+  const Dtype w_dtype = problem.w_dtype;
+  if (is_in_wide_panels(problem.w_layout)) return *all.for_bytes(w_dtype).in_panels;
   if (w_dtype == Dtype::i8) return all.integers;
   if (w_dtype == Dtype::f16) return all.fp16;
   const auto has_several_rows = [](const GemmGroup& group) { return group.m > 1; };
@@ -48,12 +51,12 @@ class Task {
       return;
     }
     load_columns();
-    if (block_.tiled) {
+    if (block_.is_along_m()) {
       clear_unwritten_sums();
-      block_.streamed ? multiply_streams() : multiply_tiles();
+      block_.kernel == MicroKernel::stream ? multiply_streams() : multiply_tiles();
       store_tiles();
     } else {
-      multiply_dots();
+      block_.is_along_n() ? multiply_panels() : multiply_dots();
       for (int64_t row = 0; row < block_.rows; ++row)
         store_row(row, buffers_.sums + row * columns_);
     }
@@ -130,6 +133,46 @@ class Task {
              .scales = depth_scales(row, column),
              .block_steps = problem_.blocks.depth / kStep,
              .leads = kernels_.blocking.leads});
+      }
+    }
+  }
+
+  // While x stays in L2, each panel runs to the end of K, so that w is one stream of memory.
+  // Otherwise a slice of x meets all the task's panels.
+  void multiply_panels() const {
+    const int64_t per_word = kernels_.blocking.elements_per_word;
+    const int64_t words = ceil_div(group_.k, per_word), word_bytes = kPanelColumns * per_word;
+    const int64_t slice_words = block_.is_sliced() ? kernels_.blocking.strip_words : words;
+    const int64_t width = block_.x_stays ? kPanelColumns : w_.count;
+    const auto codes_at = [&](int64_t column, int64_t word) {
+      return group_.w.data + ((w_.first + column) / kPanelColumns * words + word) * word_bytes;
+    };
+    const auto multiply = block_.kernel == MicroKernel::bands ? kernels_.panel.multiply_in_bands
+                                                              : kernels_.panel.multiply;
+    if (words == 0) std::fill_n(buffers_.sums, block_.rows * columns_, 0.0f);
+    PanelArgs args{};
+    args.rows = block_.rows, args.tile_rows = block_.unit_rows;
+    args.staged = buffers_.strip, args.sums_stride = columns_;
+    args.block_words = problem_.blocks.depth ? problem_.blocks.depth / per_word : words;
+    for (int64_t first = 0; first < w_.count; first += width) {
+      const int64_t end = std::min(first + width, w_.count);
+      for (int64_t word = 0; word < words; word += slice_words) {
+        args.x = buffers_.x + block_.first_word + word * block_.padded_rows();
+        args.words = std::min(slice_words, words - word);
+        args.x_words = context_.words_in(args.words * per_word);
+        args.accumulate = word > 0;
+        args.block = word / args.block_words;
+        args.block_words_left = (args.block + 1) * args.block_words - word;
+        for (int64_t column = first; column < end; column += kPanelColumns) {
+          args.w = codes_at(column, word);
+          args.sums = buffers_.sums + column;
+          args.scales = depth_scales(0, column);
+          const bool is_last = column + kPanelColumns >= end;
+          const int64_t next = !is_last ? word : word + slice_words < words ? word + slice_words : 0;
+          args.next_w = codes_at(is_last && next ? first : column + kPanelColumns, next);
+          args.next_bytes = std::min(slice_words, words - next) * word_bytes;
+          multiply(args);
+        }
       }
     }
   }
@@ -242,7 +285,7 @@ class Task {
          .bias = buffers_.bias,
          .unit = scaled_already ? 1 : context_.unit(),
          .x_scale = scaled_already ? 1 : buffers_.x_scales[place],
-         .excess = kernels_.w_offset ? kernels_.w_offset * buffers_.x_sums[place] : 0,
+         .excess = context_.w_offset(block_) ? kernels_.w_offset * buffers_.x_sums[place] : 0,
          .y = y_row(row),
          .count = w_.count});
   }
@@ -262,9 +305,16 @@ class Task {
 void gemm(const Kernels& all_kernels, const GemmProblem& problem, const Launch& launch) {
   if (problem.mixed) return mixed_gemm(all_kernels, problem, launch);
   const std::vector<GemmGroup> groups = list_groups(problem, !launch.explainer);
-  const GemmKernels& kernels = kernels_for(all_kernels, problem.w_dtype, groups);
+  const GemmKernels& kernels0 = kernels_for(all_kernels, problem, groups);
+  GemmKernels kernels = kernels0; // KNOB
+  if (genai_ops_knob[0]) kernels.blocking.strip_words = genai_ops_knob[0]; // KNOB
+  if (genai_ops_knob[1]) kernels.blocking.block_rows = genai_ops_knob[1]; // KNOB
+  if (genai_ops_knob[2]) kernels.blocking.block_columns = genai_ops_knob[2]; // KNOB
+  if (genai_ops_knob[4]) kernels.panel.tile_rows = genai_ops_knob[4]; // KNOB
+  if (genai_ops_knob[5]) kernels.blocking.dot_rows = genai_ops_knob[5]; // KNOB
+  if (genai_ops_knob[6]) kernels.blocking.dot_limit = genai_ops_knob[6]; // KNOB
   const Plan plan =
-      select(problem, groups, with_choice(kernels.blocking, launch.choice), launch.threads);
+      select(problem, groups, with_choice(kernels.blocking, launch.choice), kernels.panel, launch.threads);
   if (launch.explainer) return (*launch.explainer)(step_of(plan, kernels.blocking));
   const Workspace workspace(problem, plan, kernels.blocking);
   TaskQueue queue(plan.threads);
@@ -282,7 +332,8 @@ void gemm(const Kernels& all_kernels, const GemmProblem& problem, const Launch& 
       thread.wait_for_team();
       queue.drain(thread, [&](int64_t task) {
         const Block& block = find_block(pass, &Block::first_task, task);
-        if (block.tiled && kernels.begin_tiles && !std::exchange(began_tiles, true))
+        const bool uses_tiles = block.is_along_m() || block.kernel == MicroKernel::bands;
+ if (uses_tiles && kernels.begin_tiles && !std::exchange(began_tiles, true))
           kernels.begin_tiles();
         Task(context, block, task - block.first_task).run();
       });

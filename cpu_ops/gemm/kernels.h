@@ -22,6 +22,8 @@ inline constexpr int kDotColumns = kPackRows;
 inline constexpr int kMaxDotRows = 6;
 inline constexpr int kMaxTilePanels = 2;
 inline constexpr int64_t kTileUnroll = 16;
+inline constexpr int64_t kPanelColumns = k32x2.rows;
+inline constexpr int64_t kPanelLead = 8192;  // How far ahead a lone tile fetches its panel.
 
 // A plain or packed operand, seen as bundles of kPackRows rows that advance kStep elements a step.
 struct Rows {
@@ -53,7 +55,7 @@ struct DepthScales {
 struct Leads {
   int l2 = 4096, l1 = 512;
 };
-// There a second fetch of each line costs more than it saves.
+// On Zen, a second fetch of each line costs more than it saves.
 inline constexpr Leads kZenLeads{0, 8192};
 
 // Few rows of x: sums[i][j] = x[i] . w[j], with w widened in registers.
@@ -100,6 +102,34 @@ struct TileArgs {
   int64_t x_lines;
 };
 
+// Any rows of x: sums[i][j] += x[i] . w[j], for one panel of w over `words` words. Lanes run along
+// N and x is broadcast, so M is never rounded up, and nothing is transposed afterwards.
+struct PanelArgs {
+  const Word* x;  // [tile][word][row of the tile]; or for matrix units, [row][word].
+  int64_t x_words;  // The space for a row.
+  int64_t rows, tile_rows;
+  const uint8_t* w;  // [word][column]
+  int64_t words;
+  Word* staged;  // Room for them once they are widened, unless there is only one tile.
+  float* sums;
+  int64_t sums_stride;
+  bool accumulate;
+  DepthScales scales;
+  int64_t block, block_words, block_words_left;  // The first is the block of K that it starts in.
+  const uint8_t* next_w;                         // To fetch meanwhile.
+  int64_t next_bytes;
+};
+
+// For one type of weight, in the layout k32x2 or k32x4.
+struct PanelKernels {
+  Dtype element;
+  int tile_rows;
+  void (*multiply)(const PanelArgs&);
+  // Past dot_limit, if there are matrix units. They take bands of `lanes` rows, and weights with
+  // no offset.
+  void (*multiply_in_bands)(const PanelArgs&) = nullptr;
+};
+
 // y = sums * unit * x_scale * w_scale + bias, for one row.
 struct EpilogueArgs {
   const float* sums;  // This and the next two are readable up to a whole vector.
@@ -117,7 +147,7 @@ struct Blocking {
   int dot_rows;           // Rows of x whose sums a dot kernel holds in registers.
   int dot_limit;          // The largest M for which dot kernels beat tile kernels.
   int strip_rows;         // Rows of w in a tile.
-  int strip_words;        // A widened strip of w stays in L1.
+  int strip_words;        // A widened strip of w stays in L1, or a panel of it in L2.
   int block_rows;         // block_rows x strip_words of x stay in L2,
   int block_columns;      // and so do block_rows x block_columns sums.
   Leads leads = {};
@@ -144,6 +174,8 @@ struct GemmKernels {
   ByDtype<void (*)(const DotArgs&)> dot[kMaxDotRows];           // By rows of x, less one.
   void (*tile[kMaxTilePanels])(TileArgs&);                      // By panels of x, less one.
   ByDtype<void (*)(const StreamArgs&)> stream[kMaxTilePanels];  // Null if stream_limit is 0.
+  PanelKernels panel;
+  const GemmKernels* in_panels;  // Null, or the table that has `panel`, and block sizes to suit.
   // Such tiles outrun the fetching of x, and the scaling of a block's sums, so they overlap both
   // with their multiplications. Any other tile gets words of only one block of K.
   bool tiles_are_matrix_units;
@@ -151,6 +183,11 @@ struct GemmKernels {
   void (*end_tiles)();
   ByDtype<void (*)(const EpilogueArgs&)> epilogue;
   ByDtype<void (*)(const uint8_t* in, float* out, int64_t count)> to_float;
+
+  constexpr const WeightLayout& layout_for(Dtype element) const {
+    if (!in_panels || element != in_panels->panel.element) return k4x64;
+    return blocking.elements_per_word == 2 ? k32x2 : k32x4;
+  }
 };
 
 }  // namespace genai_ops::cpu

@@ -8,9 +8,9 @@ namespace genai_ops::cpu {
 namespace {
 
 // For the layouts whose tiles are one `Unit` deep, where a call of memcpy for each would be slow.
-template <class Unit>
+template <int64_t kRows, class Unit>
 void pack_panels(const PackProblem& p, int threads) {
-  constexpr int64_t kRows = k16x4.rows, kSize = sizeof(Unit);
+  constexpr int64_t kSize = sizeof(Unit);
   const int64_t bytes = bytes_of(p.dtype, p.k), stride = round_up(bytes, kSize);
   parallel_for(ceil_div(p.n, kRows), threads_for(4.0 * p.n * bytes, threads), [&](int64_t panel) {
     uint8_t* const packed = p.packed + panel * kRows * stride;
@@ -32,8 +32,10 @@ void pack_panels(const PackProblem& p, int threads) {
 
 void pack(const Kernels&, const PackProblem& p, int threads) {
   const WeightLayout& layout = p.layout;
-  if (layout == k16x4) return pack_panels<uint32_t>(p, threads);
-  if (layout == k16x1) return pack_panels<uint8_t>(p, threads);
+  if (layout == k16x4) return pack_panels<16, uint32_t>(p, threads);
+  if (layout == k16x1) return pack_panels<16, uint8_t>(p, threads);
+  if (layout == k32x2) return pack_panels<32, uint16_t>(p, threads);
+  if (layout == k32x4) return pack_panels<32, uint32_t>(p, threads);
   const int64_t bytes = bytes_of(p.dtype, p.k), stride = layout.row_bytes(p.dtype, p.k);
   const int64_t run = layout.is_tiled() ? layout.depth : stride;  // Of adjacent bytes.
   const int64_t rows = p.unpacks ? p.n : layout.padded_rows(p.n);

@@ -20,20 +20,29 @@ constexpr int64_t even_part(int64_t total, int64_t largest, int64_t unit, int64_
   return round_up(ceil_div(total, parts), unit);
 }
 
+// gemm/kernels.h has each one's contract. `bands` is a panel kernel on matrix units.
+enum class MicroKernel { dot, tile, stream, panel, bands };
+
 // Rows of one group's x that are widened together. A task multiplies them by some rows of w.
 struct Block {
   const GemmGroup* group;
   int64_t first_row, rows;
-  bool tiled;         // Tile kernels, or else dot kernels.
-  bool streamed;      // Tiled, but by stream kernels.
+  MicroKernel kernel;
   bool x_stays;       // All its widened rows fit in L2.
-  int64_t unit_rows;  // Rows that are widened as a unit: a panel, or one row for dot kernels.
+  int64_t unit_rows;  // Rows that are widened as a unit.
   int64_t row_words;  // The space for a widened row.
   int64_t task_columns;
   int64_t depth_blocks;  // Scales in a row of x.
   // Places within the block's pass.
   int64_t first_word, first_scale, first_unit, first_task;
 
+  bool is_along_m() const { return kernel == MicroKernel::tile || kernel == MicroKernel::stream; }
+  bool is_along_n() const { return kernel == MicroKernel::panel || kernel == MicroKernel::bands; }
+  // Whether it takes K a strip's depth at a time.
+  bool is_sliced() const {
+    return kernel == MicroKernel::panel ? rows > unit_rows
+                                        : kernel == MicroKernel::tile || kernel == MicroKernel::bands;
+  }
   int64_t units() const { return ceil_div(rows, unit_rows); }
   int64_t padded_rows() const { return units() * unit_rows; }
   int64_t tasks() const { return ceil_div(group->n, task_columns); }
@@ -63,7 +72,7 @@ Blocking with_choice(Blocking blocking, std::string_view choice);
 
 // `threads` changes only who computes an element, never the order of its sum.
 Plan select(const GemmProblem& problem, std::span<const GemmGroup> groups, const Blocking& blocking,
-            int threads);
+            const PanelKernels& panel, int threads);
 
 // Describes the first group's kernel, and counts every group's tasks.
 Step step_of(const Plan& plan, const Blocking& blocking);

@@ -51,16 +51,31 @@ void sum_rows(const Strip& x, uint32_t* sums) {
   }
 }
 
+// Writes `height` of a strip's rows as [word][row].
+void interleave(const GemmKernels& kernels, Word* strip, int64_t words, int64_t height, Word* out) {
+  const int64_t lanes = kernels.blocking.lanes, stride = kernels.blocking.strip_stride();
+  // Each row of a square overwrites the spare lanes of the one before. Those of the very last
+  // would fall on another thread's unit.
+  const int64_t direct = height == lanes ? words : words - lanes;
+  for (int64_t word = 0; word < direct; word += lanes) {
+    kernels.transpose(strip + word, stride, out + word * height, height);
+  }
+  if (direct == words) return;
+  Word last[kWidestVector * kWidestVector];
+  kernels.transpose(strip + direct, stride, last, height);
+  std::copy_n(last, lanes * height, out + direct * height);
+}
+
 }  // namespace
 
 void widen_x(const Context& context, const Block& block, int64_t unit) {
   const GemmKernels& kernels = context.kernels;
   const Buffers& buffers = context.buffers;
   const Strip x = scaled_rows(context, block, unit * block.unit_rows);
-  if (kernels.w_offset) sum_rows(x, buffers.x_sums + block.first_scale + unit * block.unit_rows);
+  if (context.w_offset(block)) sum_rows(x, buffers.x_sums + block.first_scale + unit * block.unit_rows);
   const auto widen = kernels.widen_x[context.x_dtype()];
   Word* const out = buffers.x + block.first_word;
-  if (!block.tiled) {
+  if (block.kernel == MicroKernel::dot) {
     Word* const row = out + unit * block.row_words;
     widen(x, row, 0);
     if (const auto arrange = kernels.arrange_x[context.problem.w_dtype]) {
@@ -69,17 +84,22 @@ void widen_x(const Context& context, const Block& block, int64_t unit) {
     return;
   }
 
-  const int64_t lanes = kernels.blocking.lanes, stride = kernels.blocking.strip_stride();
-  std::fill(buffers.strip + x.count * stride, buffers.strip + lanes * stride, 0);
+  const int64_t height = block.unit_rows, stride = kernels.blocking.strip_stride();
+  const bool stays_in_rows = block.kernel == MicroKernel::bands || height == 1;
+  // A panel kernel never reads the rows past the last.
+  if (block.is_along_m()) std::fill(buffers.strip + x.count * stride, buffers.strip + height * stride, 0);
   for (int64_t k = 0; k < x.depth; k += context.strip_depth()) {
     const Strip part = slice(x, k, context.strip_depth());
     const int64_t words = context.words_in(part.depth);
-    widen(part, buffers.strip, stride);
-    Word* const panel =
-        block.streamed ? out + (unit * block.row_words + context.words_in(k)) * lanes
-                       : out + context.words_in(k) * block.padded_rows() + unit * words * lanes;
-    for (int64_t word = 0; word < words; word += lanes) {
-      kernels.transpose(buffers.strip + word, stride, panel + word * lanes, lanes);
+    Word* const place =
+        block.kernel == MicroKernel::stream
+            ? out + (unit * block.row_words + context.words_in(k)) * height
+            : out + context.words_in(k) * block.padded_rows() + unit * words * height;
+    if (stays_in_rows) {
+      widen(part, place, words);
+    } else {
+      widen(part, buffers.strip, stride);
+      interleave(kernels, buffers.strip, words, height, place);
     }
   }
 }

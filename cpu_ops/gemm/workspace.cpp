@@ -34,9 +34,10 @@ Workspace::Sizes Workspace::measure(const GemmProblem& problem, const Plan& plan
         const int64_t strip_bytes =
             blocking.strip_rows * blocking.strip_words * blocking.elements_per_word;
         make_room(sizes.unshuffled,
-                  (block.tiled ? strip_bytes : kShuffleSide * block.group->k) / sizeof(Word));
+                  (block.is_along_m() ? strip_bytes : kShuffleSide * block.group->k) / sizeof(Word));
       }
-      if (block.tiled) {
+      if (block.is_along_n()) make_room(sizes.strip, kPanelColumns * blocking.strip_stride());
+      if (block.is_along_m()) {
         const int64_t rows = std::max(blocking.strip_rows, blocking.lanes);
         make_room(sizes.strip, rows * blocking.strip_stride());
         make_room(sizes.squares, blocking.lanes * columns);

@@ -5,10 +5,10 @@
 #include <cstring>
 
 #include "cpu_ops/memory.h"
+#include "cpu_ops/moe/projections.h"
 #include "cpu_ops/moe/sort.h"
 #include "cpu_ops/ops.h"
 #include "cpu_ops/parallel.h"
-#include "cpu_ops/quantize/encoder.h"
 
 namespace genai_ops::cpu {
 namespace {
@@ -37,38 +37,20 @@ std::vector<int64_t> local_experts(const MoeProblem& p, const Launch& launch) {
   return local;
 }
 
-// Rows are padded, since kernels read whole vectors.
 struct MoeBuffers {
-  struct Input {
-    Matrix rows;
-    uint8_t* scales;
-  };
-
   MoeBuffers(const MoeProblem& p, int64_t tokens, int threads, uint8_t* base) {
-    const auto take = [&](int64_t rows, int64_t row_bytes) {
-      const Matrix matrix{base ? base + bytes : nullptr, round_up(row_bytes, kCacheLine)};
-      bytes += rows * matrix.row_bytes + kCacheLine;
-      return matrix;
-    };
+    Arena arena(base);
     const int64_t rows = std::min(kBatchRows, tokens * p.top_k), width = p.down.weights.n;
-    int64_t deepest = 0;
-    const auto input_of = [&](const Projection& projection) -> Input {
-      const int64_t k = projection.weights.k;
-      deepest = std::max(deepest, k);
-      return {take(rows, bytes_of(projection.prologue.dtype, k)),
-              take(1, rows * projection.problem.blocks.along(k) * kScaleBytes).data};
-    };
-    for (int i = 0; i < p.first_count; ++i) {
-      first[i] = i && p.first[1].prologue == p.first[0].prologue ? first[0] : input_of(p.first[i]);
-    }
-    down = input_of(p.down);
-    products = take(rows, 2 * p.first_width());
-    results = take(rows, 2 * width), sums = take(tokens, kScaleBytes * width);
-    spare = take(2 * threads, kScaleBytes * deepest + kThreadGapBytes);
+    arena.take_inputs({p.first, size_t(p.first_count)}, rows, first);
+    arena.take_inputs({&p.down, 1}, rows, &down);
+    products = arena.take(rows, 2 * p.first_width());
+    results = arena.take(rows, 2 * width), sums = arena.take(tokens, kScaleBytes * width);
+    spare = arena.take_spare_rows(threads);
+    bytes = arena.bytes();
   }
 
-  int64_t bytes = 0;
-  Input first[2], down;
+  int64_t bytes;
+  ProjectionInput first[2], down;
   Matrix products, results;  // Of the first projections and of `down`, in bf16.
   Matrix sums;               // Of the chunk's tokens, in fp32.
   Matrix spare;              // Two rows for each thread.
@@ -105,12 +87,12 @@ class Batch {
     const Matrix x{p_.x.row(first_token), p_.x.row_bytes};
     if (p_.first_count) {
       gather(x, {p_.first, size_t(p_.first_count)}, buffers_.first);
-      multiply({p_.first, size_t(p_.first_count)}, buffers_.first, buffers_.products);
+      project(all_, {p_.first, size_t(p_.first_count)}, buffers_.first, places_, buffers_.products, launch_);
       activate();
     } else {
       gather(x, {&p_.down, 1}, &buffers_.down);
     }
-    multiply({&p_.down, 1}, &buffers_.down, buffers_.results);
+    project(all_, {&p_.down, 1}, &buffers_.down, places_, buffers_.results, launch_);
     add_to_sums();
     rows_.clear(), places_.clear();
   }
@@ -133,7 +115,7 @@ class Batch {
   }
 
   void gather(Matrix x, std::span<const Projection> projections,
-              const MoeBuffers::Input* inputs) const {
+              const ProjectionInput* inputs) const {
     const int64_t k = projections[0].weights.k;
     for_rows(k, [&](int64_t index, Matrix spare) {
       uint8_t* values = x.row(rows_[index].token);
@@ -141,10 +123,7 @@ class Batch {
         kernels_.multiply_row[p_.dtype][p_.dtype](values, rows_[index].weight, spare.data, k);
         values = spare.data;
       }
-      for (size_t i = 0; i < projections.size(); ++i) {
-        if (i && inputs[i].rows.data == inputs[0].rows.data) break;
-        prepare(projections[i], inputs[i], index, values, p_.dtype, spare.row(1));
-      }
+      prepare_row(kernels_, projections, inputs, place_of(index), index, values, p_.dtype, spare.row(1));
     });
   }
 
@@ -154,64 +133,11 @@ class Batch {
       const uint8_t* const gate = buffers_.products.row(index);
       kernels_.activate(p_.activation, gate, p_.is_gated ? gate + 2 * inner : nullptr, spare.data,
                         inner);
-      prepare(p_.down, buffers_.down, index, spare.data, Dtype::bf16, spare.row(1));
+      prepare_row(kernels_, {&p_.down, 1}, &buffers_.down, place_of(index), index, spare.data, Dtype::bf16, spare.row(1));
     });
   }
 
-  // The projection's prologue, for one row.
-  void prepare(const Projection& projection, const MoeBuffers::Input& to, int64_t index,
-               uint8_t* values, Dtype dtype, uint8_t* spare) const {
-    const ExpertPrologue& prologue = projection.prologue;
-    const auto [expert, span, _] = places_[rows_[index].place];
-    const int64_t k = projection.weights.k;
-    uint8_t* const row = to.rows.row(index);
-    if (!prologue.quantizes()) {
-      kernels_.multiply_row[dtype][Dtype::bf16](values, 1, prologue.orders ? spare : row, k);
-      const Counts orders{prologue.orders, Dtype::i32};
-      for (int64_t i = 0; prologue.orders && i < k; ++i) {
-        write(row, i, read<uint16_t>(spare, orders.clamped(expert * k + i, 0, k - 1)));
-      }
-      return;
-    }
-    const ScaleBlocks& blocks = projection.problem.blocks;
-    const auto set_scale = [&](int64_t block, float scale) {
-      write(to.scales, span.start * blocks.along(k) + block * span.size + index - span.start,
-            scale);
-    };
-    const Tile tile{{values, 0}, {row, 0}, 1, k, 0};
-    const int64_t whole = std::max<int64_t>(k, 1);
-    const Encoder encoder(kernels_, dtype, prologue.dtype,
-                          prologue.fixed_scales ? kDividingRule : prologue.rule,
-                          largest_of(prologue.dtype), prologue.cap);
-    if (!prologue.fixed_scales) {
-      return encoder.quantize(tile, blocks.depth ? blocks.depth : whole, set_scale);
-    }
-    const float scale = read<float>(prologue.fixed_scales, expert);
-    float amax = 0;
-    encoder.scan(tile, whole, &amax), encoder.encode(tile, whole, &amax, &scale);
-    for (int64_t block = 0; block < blocks.along(k); ++block) set_scale(block, scale);
-  }
-
-  // The results of several projections lie side by side.
-  void multiply(std::span<const Projection> projections, const MoeBuffers::Input* inputs,
-                Matrix y) const {
-    const Projection& first = projections[0];
-    std::vector<MixedGroup> groups;
-    for (size_t i = 0; i < projections.size() && first.weights.n; ++i) {
-      const MixedGemm gemm =
-          projections[i].gemm(inputs[i].rows, inputs[i].scales,
-                              {y.data + 2 * i * first.weights.n, y.row_bytes}, rows_.size());
-      for (const GroupPlace& place : places_) groups.push_back(gemm.group(place));
-    }
-    GemmProblem problem = first.problem;
-    if (first.is_mixed) {
-      problem.mixed = &first.inputs;
-      return mixed_gemm(all_, problem, groups, launch_);
-    }
-    const std::vector<GemmGroup> plain(groups.begin(), groups.end());
-    problem.groups = plain.data(), problem.group_count = plain.size();
-    gemm(all_, problem, launch_);
-  }
+  const GroupPlace& place_of(int64_t index) const { return places_[rows_[index].place]; }
 
   // One thread takes all of a token's rows, in the order of their experts, so results repeat.
   void add_to_sums() const {

@@ -119,7 +119,7 @@ void bind_backends(nb::module_& module) {
       .def("layout_for",
            [](const OpenBackend& backend, nb::handle dtype, int64_t k, bool has_fp8_rows,
               bool is_mixed) {
-             return backend.layout_for({dtype_of(dtype), k, has_fp8_rows, is_mixed}).name;
+             return backend.layout_for({backend.target, dtype_of(dtype), k, has_fp8_rows, is_mixed}).name;
            })
       .def_prop_ro("fp8", [](const OpenBackend& backend) { return torch_dtype_of(backend.fp8); })
       .def_prop_ro("threaded", [](const OpenBackend& backend) { return backend.threaded != 0; });

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 from genai_ops import _moved, compat, nn, ops, reference, tbe
 from genai_ops.checkpoints import load_model, save_model
-from genai_ops.checkpoints.models import quantize_model
+from genai_ops.checkpoints.models import quantize_head, quantize_model
 from genai_ops.compat.experts import offer_experts as _offer_experts
 from genai_ops.compat.peft import support_peft as _support_peft
 from genai_ops.compat.renames import keep_old_names as _keep_old_names
 from genai_ops.explaining import explain
+from genai_ops.nn.acceleration import accelerate, unfused_blocks
 from genai_ops.nn.moe import fused_moe
 from genai_ops.nn.selection import skipped_layers
 from genai_ops.ops import *
@@ -39,6 +40,7 @@ else:
 __version__ = version("genai-ops")
 __all__ = [
     "GenAIOpsConfig",
+    "accelerate",
     "backends",
     "compat",
     "counts_were_clamped",
@@ -48,11 +50,13 @@ __all__ = [
     "fused_moe",
     "load_model",
     "nn",
+    "quantize_head",
     "quantize_model",
     "reference",
     "save_model",
     "skipped_layers",
     "tbe",
+    "unfused_blocks",
     "use_backend",
     "use_fp8",
 ]

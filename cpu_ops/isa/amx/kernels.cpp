@@ -1,10 +1,12 @@
-// AMX: Sapphire Rapids and later. Only the tile and stream kernels differ from the BF16 and VNNI
+// AMX: Sapphire Rapids and later. Only the kernels for many rows differ from the BF16 and VNNI
 // paths.
 #include "cpu_ops/kernels.h"
+#include "cpu_ops/isa/amx/panel_kernel.h"
 #include "cpu_ops/isa/amx/stream_kernel.h"
 #include "cpu_ops/isa/avx512bf16/engine.h"
 #include "cpu_ops/isa/avx512vnni/engine.h"
 #include "cpu_ops/isa/common/gemm_table.h"
+#include "cpu_ops/isa/common/panel_kernel.h"
 
 namespace genai_ops::cpu {
 namespace {
@@ -76,9 +78,16 @@ constexpr GemmKernels amx_kernels() {
   return kernels;
 }
 
+// A slice of a panel takes 32 KiB, so it stays in L1 while the bands of x pass.
+constexpr GemmKernels kInPanels = [] {
+  GemmKernels kernels = for_panels<Int8Engine, Dtype::i8>(amx_kernels<Int8Engine>(), 256, 384);
+  kernels.panel.multiply_in_bands = multiply_panel_in_bands;
+  return kernels;
+}();
+
 }  // namespace
 
 extern constinit const GemmKernels kAmxFloats = amx_kernels<Bf16Engine>();
-extern constinit const GemmKernels kAmxIntegers = amx_kernels<Int8Engine>();
+extern constinit const GemmKernels kAmxIntegers = with_panels(amx_kernels<Int8Engine>(), kInPanels);
 
 }  // namespace genai_ops::cpu

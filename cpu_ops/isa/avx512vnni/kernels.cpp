@@ -3,6 +3,7 @@
 
 #include "cpu_ops/isa/avx512vnni/engine.h"
 #include "cpu_ops/isa/common/gemm_table.h"
+#include "cpu_ops/isa/common/panel_kernel.h"
 
 namespace genai_ops::cpu {
 namespace {
@@ -17,10 +18,12 @@ constexpr Blocking kBlocking{.lanes = 16,
                              .block_rows = 256,
                              .block_columns = 384};
 
+constexpr GemmKernels kKernels = gemm_kernels<Int8Engine, kBlocking>();
+constexpr GemmKernels kInPanels = for_panels<Int8Engine, Dtype::i8>(kKernels, 512, 192);
+
 }  // namespace
 
-extern constinit const GemmKernels kVnniIntegers = gemm_kernels<Int8Engine, kBlocking>();
-extern constinit const GemmKernels kZenVnniIntegers =
-    for_zen(gemm_kernels<Int8Engine, kBlocking>());
+extern constinit const GemmKernels kVnniIntegers = with_panels(kKernels, kInPanels);
+extern constinit const GemmKernels kZenVnniIntegers = with_panels(for_zen(kKernels), kInPanels);
 
 }  // namespace genai_ops::cpu

@@ -7,7 +7,7 @@ namespace {
 
 // Sized for a 32 KiB L1 and a 1 MiB L2.
 constexpr MixedBlocking kBlocking{.direct_rows = 4,
-                                  .direct_limit = 8,
+                                  .direct_limit = 20,
                                   .strip_panels = 4,
                                   .strip_words = 64,
                                   .tile_rows = 6,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu_ops/isa/common/activation_kernel.h"
+#include "cpu_ops/isa/common/decoder_kernels.h"
 #include "cpu_ops/isa/common/microscale_kernel.h"
 #include "cpu_ops/isa/common/quantize_kernels.h"
 #include "cpu_ops/isa/common/row_kernels.h"
@@ -24,6 +25,9 @@ constexpr QuantizeKernels quantize_kernels() {
     for_each_float(
         [&]<Dtype kOut>() { kernels.multiply_row[kType][kOut] = multiply_row<Isa, kType, kOut>; });
     kernels.add_row[kType] = add_row<Isa, kType>;
+    using Decoder = DecoderKernels<Isa, kType>;
+    kernels.rms_norm[kType] = Decoder::rms_norm, kernels.rotate[kType] = Decoder::rotate;
+    kernels.add[kType] = Decoder::add, kernels.gate[kType] = Decoder::gate;
     kernels.encode[kType][Dtype::i8] = encode<Isa, kType, Dtype::i8, false>;
     for_each_fp8([&]<Dtype kFp8>() {
       kernels.encode[kType][kFp8] = encode<Isa, kType, kFp8, false>;

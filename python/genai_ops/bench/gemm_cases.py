@@ -14,8 +14,9 @@ from torch import Tensor
 import genai_ops
 from genai_ops.bench.case import Case, Run, Shape, Work, relative_error
 from genai_ops.bench.devices import Device
+from genai_ops.bench.low_bit_peers import eight_bit_peers
 from genai_ops.bench.operands import Operands, spread, tiled
-from genai_ops.bench.peers import aiter_block_scaled, dense_peers, plain_linear
+from genai_ops.bench.peers import DENSE, aiter_block_scaled, dense_peers, only_dense_peers, plain_linear
 from genai_ops.nn.linear import linear_type
 from genai_ops.weights.recipes import FORMATS
 
@@ -31,14 +32,25 @@ def _case(o: Operands, ours: Run, x_size: int = 1, w_size: int = 1) -> Case:
     return replace(case, arithmetic=arithmetic, linear=partial(plain_linear, o))
 
 
+def cold_layer(o: Operands, recipe: str, activations: str | None = None) -> tuple[Run, int]:
+    """A call of a quantized layer, and the bytes that the layer holds."""
+    linear = torch.nn.Linear(o.shape.k, o.shape.n, bias=False, device="meta")
+    linear.weight = torch.nn.Parameter(o.w.bf16)
+    layer, x = linear_type(recipe).from_float(linear, recipe, activations), o.x.bf16
+    size = sum(each.nbytes for each in layer.buffers())
+    layers = o.device.rotation(lambda: deepcopy(layer), size)
+    return lambda: next(layers)(x), size
+
+
 def quantized_linear(work: Work, device: Device, recipe: str = "rowwise") -> Case:
     row = FORMATS[recipe]
     o = Operands(work.shape, device, for_any_format=not row.is_fp8)
-    linear = torch.nn.Linear(work.shape.k, work.shape.n, bias=False, device="meta")
-    linear.weight = torch.nn.Parameter(o.w.bf16)
-    layer, x = linear_type(recipe).from_float(linear, recipe), o.x.bf16
-    layers = device.rotation(lambda: deepcopy(layer), o.w.q.nbytes)
-    case = _case(o, lambda: next(layers)(x), x_size=2)
+    case = _case(o, cold_layer(o, recipe)[0], x_size=2)
+    case.peers |= eight_bit_peers(o, row.is_fp8)
+    if work.against == DENSE:
+        case.peers = only_dense_peers(o)
+    elif work.against.startswith("our"):
+        case.peers["our FP8"] = lambda: cold_layer(o, "rowwise")[0]
     dtype = row.activations
     arithmetic = "fp8" if dtype.is_floating_point else f"int{dtype.itemsize * 8}"
     return replace(case, arithmetic=arithmetic if row.quantizes_input else "float")

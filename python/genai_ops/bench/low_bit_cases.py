@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,16 +12,13 @@ from torch import Tensor
 import genai_ops
 from genai_ops.bench.case import Case, NotMeasured, Run, Shape, Work
 from genai_ops.bench.devices import Device
-from genai_ops.bench.gemm_cases import BATCH
+from genai_ops.bench.gemm_cases import BATCH, cold_layer
 from genai_ops.bench.low_bit_peers import four_bit_peers
 from genai_ops.bench.operands import Operands
-from genai_ops.bench.peers import dense_peers, plain_linear
-from genai_ops.nn.linear import linear_type
+from genai_ops.bench.peers import DENSE, dense_peers, only_dense_peers, plain_linear
 from genai_ops.ops.registry import FUNCTIONS
 from genai_ops.weights.recipes import FORMATS
 
-DENSE = "dense"
-"""As a work's `against`, it leaves only the peers that multiply floats."""
 _TOLERANCE = 0.02  # An input in int8 is not exact.
 
 
@@ -39,24 +35,15 @@ def _case(o: Operands, ours: Run, weight_bytes: int, peers: dict[str, Callable[[
     return replace(case, linear=partial(plain_linear, o))
 
 
-def _layer(o: Operands, recipe: str, activations: str | None) -> tuple[Run, int]:
-    linear = torch.nn.Linear(o.shape.k, o.shape.n, bias=False, device="meta")
-    linear.weight = torch.nn.Parameter(o.w.bf16)
-    layer, x = linear_type(recipe).from_float(linear, recipe, activations), o.x.bf16
-    size = sum(each.nbytes for each in layer.buffers())
-    layers = o.device.rotation(lambda: deepcopy(layer), size)
-    return lambda: next(layers)(x), size
-
-
 def layer(work: Work, device: Device, recipe: str, activations: str | None = None) -> Case:
     o = _operands(work.shape, device, bits=FORMATS[recipe].bits)
     peers = dense_peers(o) | (four_bit_peers(o) if FORMATS[recipe].bits == 4 else {})
     if work.against == DENSE:
-        peers = {f"{DENSE} {name}": build for name, build in dense_peers(o).items()}
+        peers = only_dense_peers(o)
     elif work.against.startswith("our"):
-        peers["our FP8"] = lambda: _layer(o, "rowwise", None)[0]
-        peers["our int4"] = lambda: _layer(o, "int4", activations)[0]
-    case = _case(o, *_layer(o, recipe, activations), peers)
+        peers["our FP8"] = lambda: cold_layer(o, "rowwise", None)[0]
+        peers["our int4"] = lambda: cold_layer(o, "int4", activations)[0]
+    case = _case(o, *cold_layer(o, recipe, activations), peers)
     return replace(case, arithmetic="int8" if activations else "float")
 
 

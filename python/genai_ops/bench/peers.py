@@ -17,6 +17,8 @@ from genai_ops.bench.operands import Operands
 
 Builder = Callable[[Operands], Run]
 _PEERS: list[tuple[str, tuple[str, ...], Builder]] = []
+DENSE = "dense"
+"""As a work's `against`, it leaves only the peers that multiply floats."""
 ON_REQUEST = {"torch.compile bf16": "it compiles for each shape; ask for it with --peers"}
 
 
@@ -36,6 +38,10 @@ def dense_peers(o: Operands) -> dict[str, Callable[[], Run]]:
         for name, backends, build in _PEERS
         if o.device.backend in backends or not backends
     }
+
+
+def only_dense_peers(o: Operands) -> dict[str, Callable[[], Run]]:
+    return {f"{DENSE} {name}": build for name, build in dense_peers(o).items()}
 
 
 def library(module: str, package: str) -> Any:

@@ -11,6 +11,7 @@ from genai_ops.checkpoints.save import save_model
 from genai_ops.nn import QuantizedExperts, QuantizedLinear
 from genai_ops.nn.calibration import Batches
 from genai_ops.nn.convert import is_quantized, quantized_elements, replace_layers
+from genai_ops.nn.head import TiedEmbedding, replace_head
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,6 +39,16 @@ def quantize_model(
         activations: "int8" multiplies 4-bit weights in integers, which is faster on a CPU.
     """
     replace_layers(model, recipe, skip, calibration, activations)
+    guard_weight_readers(model)
+    return model
+
+
+def quantize_head(model: Model) -> Model:
+    """Hold a transformers model's output head in INT8, in place. Returns the model.
+
+    An embedding that is tied to the head shares its codes. The head's input is not rounded to INT8.
+    """
+    replace_head("quantize_head", model)
     guard_weight_readers(model)
     return model
 
@@ -126,7 +137,7 @@ def _untie_quantized_layers(model: Any) -> None:
         for name, source in tied.items()
         if not any(
             isinstance(
-                model.get_submodule(each.rpartition(".")[0]), QuantizedLinear | QuantizedExperts
+                model.get_submodule(each.rpartition(".")[0]), QuantizedLinear | QuantizedExperts | TiedEmbedding
             )
             for each in (name, source)
         )

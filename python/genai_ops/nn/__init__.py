@@ -2,6 +2,7 @@
 
 from genai_ops.nn.expert_weights import ExpertWeights
 from genai_ops.nn.experts import Fp8Experts, QuantizedExperts
+from genai_ops.nn.head import QuantizedHead, TiedEmbedding
 from genai_ops.nn.linear import Fp8Linear, QuantizedLinear
 from genai_ops.weights.recipes import ALL_RECIPES, RECIPES
 
@@ -12,5 +13,7 @@ __all__ = [
     "Fp8Experts",
     "Fp8Linear",
     "QuantizedExperts",
+    "QuantizedHead",
     "QuantizedLinear",
+    "TiedEmbedding",
 ]

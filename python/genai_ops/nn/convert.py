@@ -12,7 +12,7 @@ from genai_ops.nn.calibration import Batches, check_calibration, input_moments, 
 from genai_ops.nn.expert_weights import ExpertWeights
 from genai_ops.nn.experts import QuantizedExperts, experts_type, is_fused_experts
 from genai_ops.nn.floats import is_conv1d, is_linear, matrix_of
-from genai_ops.nn.linear import QuantizedLinear, check_weight, linear_type
+from genai_ops.nn.linear import Layer, QuantizedLinear, check_weight, linear_type
 from genai_ops.nn.migration import accept_floats
 from genai_ops.nn.selection import Selection, record
 from genai_ops.runtime.loading import require_own_memory
@@ -44,7 +44,7 @@ def replace_layers(
     # Only names are held, so each float weight is freed as soon as its layer is replaced.
     layers, skipped = _chosen(model, skip, recipe)
     for name, *_ in layers:
-        _check(caller, name, model.get_submodule(name))
+        check_layer(caller, name, model.get_submodule(name))
     linears = [name for name, *_ in layers if is_linear(model.get_submodule(name))]
     scales, moments = {}, {}
     if calibration is not None and FORMATS[recipe].is_mixed:
@@ -93,7 +93,7 @@ def names_to_convert(
     return _chosen(model, skip, recipe)[0]
 
 
-def _check(caller: str, name: str, layer: nn.Module) -> None:
+def check_layer(caller: str, name: str, layer: nn.Module) -> None:
     for part, weight in layer.named_parameters():
         if not part.endswith("bias") and (is_linear(layer) or "." not in part):
             check_weight(caller, f"{name}.{part}", weight.detach())
@@ -112,7 +112,7 @@ def converted(layer: nn.Module, recipe: str, moments: Tensor | None = None) -> n
     return standing_in(linear_type(recipe)._holding(weight, None), layer, layer.bias)
 
 
-def standing_in(layer: QuantizedLinear, floats: Any, bias: Any) -> QuantizedLinear:
+def standing_in(layer: Layer, floats: Any, bias: Any) -> Layer:
     """Gives `layer` a bias, and what the code around the float layer may ask of it."""
     if isinstance(bias, Tensor):
         layer.bias = nn.Parameter(bias.detach().clone(), requires_grad=False)
@@ -180,7 +180,11 @@ class Tally:
             f"genai_ops: quantized {self.layers} layers, from {in_units(self.before)} to "
             f"{in_units(self.after)}; {skipped} left float (see genai_ops.skipped_layers)"
         )
-        if _logger.hasHandlers():
-            _logger.info(line)
-        elif _logger.isEnabledFor(logging.INFO):  # With no handler, logging shows only warnings.
-            print(line, file=sys.stderr)
+        say(line)
+
+
+def say(line: str) -> None:
+    if _logger.hasHandlers():
+        _logger.info(line)
+    elif _logger.isEnabledFor(logging.INFO):  # With no handler, logging shows only warnings.
+        print(line, file=sys.stderr)

@@ -150,9 +150,12 @@ class QuantizedLinear(PackedModule):
 
     def forward(self, input: Tensor) -> Tensor:
         # Module.__getattr__ takes about a microsecond for each tensor, which shows in decoding.
+        own = self._parameters
+        return self._product(input, own["bias"] if "bias" in own else self.bias)  # noqa: SIM401
+
+    def _product(self, input: Tensor, bias: Tensor | None) -> Tensor:
         buffers: dict[str, Any] = self._buffers
-        n, k, own = self.out_features, self.in_features, self._parameters
-        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
+        n, k = self.out_features, self.in_features
         if self._format.is_mixed:
             return self._mixed_product(input, bias)
         if (

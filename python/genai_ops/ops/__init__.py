@@ -6,6 +6,7 @@ from genai_ops.ops import (
     activation,
     blocked_scales,
     bucketize,
+    decoder,
     fnuz,
     fp4_dequantize,
     gemm,

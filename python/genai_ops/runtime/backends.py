@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from genai_ops.runtime import core
 from genai_ops.runtime.dtypes import FP8_DTYPES
@@ -113,6 +114,11 @@ def usable_backend(device: torch.device) -> core.Backend | None:
     library = library_for(device)
     backend = None if library is None or isinstance(library.loaded, str) else library.on(device)
     return None if isinstance(backend, str) else backend
+
+
+def is_on_the_cpu_backend(tensor: Tensor) -> bool:
+    """A simulator takes CPU tensors too. A compiled graph cannot ask, and assumes there is none."""
+    return tensor.is_cpu and (is_dynamo_compiling() or _settings.get().chosen["cpu"] == "cpu")
 
 
 def own_fp8(device: torch.device) -> torch.dtype:
