@@ -50,7 +50,7 @@ toolchains: .venv/.build-tools
 		$(if $(filter OFF,$(CUTLASS)),--without cutlass) --amd-architectures "$(AMD_ARCHITECTURES)"
 
 demo: setup
-	"$(BIN)/genai-ops" demo
+	"$(BIN)/genai-ops" demo --quantize-head
 
 test: setup build/emulated/cpu_ops/libcpu_ops.so
 	"$(BIN)/pytest" -q $(WORKERS) $(NEEDED)

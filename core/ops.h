@@ -49,6 +49,6 @@ inline constexpr auto kOpFamilies = {
     single_gemms,  grouped_gemms,  list_gemms,     int4_gemms,       microscaled_gemms,
     linear_ops,    microscale_ops, row_quantizers, block_quantizers, whole_quantizers,
     pointwise_ops, tbe_ops,        bucketize_ops,  sort_ops,         gather_ops,
-    scatter_ops,   moe_ops, decoder_ops};
+    scatter_ops,   moe_ops,        decoder_ops};
 
 }  // namespace genai_ops

@@ -68,6 +68,7 @@ const uint8_t* Tensor::end() const {
 }
 
 bool Tensor::fits_its_storage() const {
+  if (is_known_to_fit_) return true;
   return count() == 0 || (data_ && end() - data_ <= caller_->storage_bytes(*this));
 }
 

@@ -69,6 +69,13 @@ class Tensor {
   // The same tensor with no shape, which is cheaper to copy, and still tells its device.
   Tensor stand_in() const { return {*caller_, handle_, name_, dtype_, is_cpu_, nullptr, {}, {}}; }
 
+  // For a later call, of a tensor that is known to fit its storage and to be unchanged.
+  Tensor read_again(Caller& caller, const char* name) const {
+    Tensor again = *this;
+    again.caller_ = &caller, again.name_ = name, again.is_known_to_fit_ = true;
+    return again;
+  }
+
   // On the same device.
   Tensor new_empty(const Shape& shape, Dtype dtype, const char* name) const;
   Tensor reshaped(const Shape& shape) const;
@@ -84,7 +91,7 @@ class Tensor {
   Handle handle_;
   const char* name_;
   Dtype dtype_;
-  bool is_cpu_;
+  bool is_cpu_, is_known_to_fit_ = false;
   uint8_t* data_;
   Shape shape_, strides_;
 };

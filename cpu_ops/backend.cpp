@@ -25,10 +25,13 @@ const char* entry(const Launch* launch, const Problem* problem) {
 
 const WeightLayout& layout_for(const WeightUse& use) {
   if (use.is_mixed) return cpu::panel_layout(use.element);
-  return static_cast<const cpu::Kernels*>(use.target)->for_bytes(use.element).layout_for(use.element);
+  return static_cast<const cpu::Kernels*>(use.target)
+      ->for_bytes(use.element)
+      .layout_for(use.element);
 }
 
-constexpr char kMoe[] = "moe", kAttentionInputs[] = "attention inputs", kBlockOutput[] = "block output";
+constexpr char kMoe[] = "moe", kAttentionInputs[] = "attention inputs",
+               kBlockOutput[] = "block output";
 constexpr char kPack[] = "pack", kQuantize[] = "quantize", kDequantize[] = "dequantize",
                kSiluMul[] = "silu_mul", kTbe[] = "tbe", kBucketize[] = "bucketize",
                kSort[] = "sort", kGather[] = "gather", kScatter[] = "scatter_add";

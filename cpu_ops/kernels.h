@@ -21,7 +21,9 @@ struct Kernels {
   const GemmKernels& one_row_floats = floats;  // Where no group has more than one row of x.
   const GemmKernels& fp16 = floats;            // For fp16 operands, which need words of fp32.
 
-  const GemmKernels& for_bytes(Dtype element) const { return element == Dtype::i8 ? integers : floats; }
+  const GemmKernels& for_bytes(Dtype element) const {
+    return element == Dtype::i8 ? integers : floats;
+  }
 };
 
 }  // namespace genai_ops::cpu

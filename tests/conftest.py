@@ -109,6 +109,8 @@ def pytest_generate_tests(metafunc):
     names, marker = tested_backends(metafunc.config), metafunc.definition.get_closest_marker
     if marker("best_cpu_only"):
         names = [name for name in usable_backends(metafunc.config) if not name.startswith("cpu-")]
+    if marker("cpu_only"):
+        names = [name for name in names if name.startswith("cpu")]
     if marker("host_memory"):
         names = [name for name in names if LIBRARIES[name].device_type == "cpu"]
     if marker("kernels"):

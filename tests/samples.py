@@ -10,10 +10,12 @@ import torch
 import genai_ops
 import low_bit
 from genai_ops.nn import ExpertWeights, Fp8Linear, QuantizedLinear
+from genai_ops.nn.block_steps import Step
 from genai_ops.ops.registry import SCHEMAS
 from support import BF16, integers, powers_of_two
 
 OPS = [op for op in SCHEMAS if not op.startswith("_")]
+ONLY_ON_A_CPU = ("_attention_inputs", "_block_output")
 PUBLIC_OPS = [op for op in OPS if not op.startswith("_")]
 
 
@@ -182,6 +184,8 @@ def _layer_ops():
     gemm |= {"weight_scale": torch.rand(3, 2), **sizes, "block_n": 2, "block_k": 64}
     gemm |= {"out_dtype": torch.float32}
     halved = {"halved": layer._layout == "rows-fnuz"}
+    if layer._layout == "32x2":  # The ops that name no layout are older than this one.
+        halved["weight"] = torch.ops.genai_ops._pack_weight(layer.weight, "4x64")
     rule = {"multiplies": False, "amax_floor": 2**-9, "scale_ub": torch.ones(1)}
     blocks = {"x": torch.randn(3, 8), "dtype": None, "block_rows": 1, "block_depth": 0}
     return {
@@ -228,6 +232,29 @@ def _expert_ops():
     }
 
 
+def decoder_weights(layers):
+    step = Step(BF16)
+    for layer in layers:
+        step.add(torch.nn.ModuleDict({"layer": layer}), "layer")
+    assert not step.obstacle
+    return {"parts": step.parts, "sizes": step.sizes, "forms": step.forms}
+
+
+def _decoder_ops():
+    def weights(count):
+        floats = (torch.nn.Linear(8, 8) for _ in range(count))
+        return decoder_weights(QuantizedLinear.from_float(each, "int8") for each in floats)
+
+    common = {"hidden_states": torch.randn(2, 3, 8), "norm": torch.rand(8), "epsilon": 0.1}
+    heads = {"head_size": 4, "q_norm": torch.rand(4), "k_norm": None, "head_epsilon": 0.1}
+    heads |= {"cos": torch.rand(1, 3, 4), "sin": torch.rand(1, 3, 4)}
+    output = {"attended": torch.randn(2, 3, 2, 4), "activation": "silu"}
+    return {
+        "_attention_inputs": common | weights(3) | heads,
+        "_block_output": common | weights(4) | output,
+    }
+
+
 def _bucketizers():
     lengths = torch.tensor([3, 2])
     common = {
@@ -269,6 +296,8 @@ def _lookup():
 
 
 def sample(op):
+    if op in ONLY_ON_A_CPU:
+        return _decoder_ops()[op]
     if op.startswith(("_expert", "_fused_moe")):
         return _expert_ops()[op]
     if op in ("_mixed_linear", "_microscale", "_copy_bytes"):

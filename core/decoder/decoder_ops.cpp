@@ -121,7 +121,8 @@ Tensor block_output(Call& call, Handle hidden, Handle attended, Handle norm, dou
   if (attended) {
     Tensor heads = block.floats(attended, "attended");
     const Shape& shape = heads.shape();
-    if (heads.dims() < x.dims() || !std::equal(x.shape().begin(), x.shape().end() - 1, shape.begin())) {
+    if (heads.dims() < x.dims() ||
+        !std::equal(x.shape().begin(), x.shape().end() - 1, shape.begin())) {
       call.fail_shape(heads, "must start as " + x.label() + " does");
     }
     const int64_t k = heads.product(x.dims() - 1, heads.dims());

@@ -132,8 +132,8 @@ class ProjectionReader {
     const int64_t n = given_.n, bytes = bytes_of(format.element, given_.k);
     count_experts(w);
     if (w.shape() != stacked(packed_shape(layout, stored, n, bytes))) {
-      call_.fail(w.label() + " is not the packed form of " + (given_.is_stacked ? "experts of " : "") +
-                 to_text(Shape{n, given_.k}));
+      call_.fail(w.label() + " is not the packed form of " +
+                 (given_.is_stacked ? "experts of " : "") + to_text(Shape{n, given_.k}));
     }
     const int64_t rows = layout.padded_rows(n);
     if (is_for_another_backend(call_, layout, held, given_.k)) {
@@ -153,7 +153,8 @@ class ProjectionReader {
     const int64_t down = format.block.down(given_.n), along = format.block.along(given_.k);
     Tensor scale = tensor(kScale, kF32);
     require_shape(scale, stacked({down, along}));
-    result_.weights.w_scale = {scale.flat(), format.block.rows ? along * kScaleBytes : 0, kScaleBytes};
+    result_.weights.w_scale = {scale.flat(), format.block.rows ? along * kScaleBytes : 0,
+                               kScaleBytes};
     result_.grouping.w_scale_step = down * along * kScaleBytes;
     result_.problem.blocks = {1, std::max<int64_t>(format.block.rows, 1), format.block.depth};
     if (format.activations == Dtype::bf16) return;

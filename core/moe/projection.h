@@ -15,12 +15,13 @@ struct ProjectionArguments {
   int64_t n, k;
   std::string_view recipe, layout;  // The recipe "bf16" is a plain [E, N, K].
   bool in_int8;                     // A 4-bit weight is multiplied in integers.
-  bool is_stacked = true;  // Otherwise its tensors lack the dimension of the experts.
+  bool is_stacked = true;           // Otherwise its tensors lack the dimension of the experts.
 };
 
 // Every projection must have as many experts as `earlier`, if there is one.
 Projection read_projection(Call& call, const ProjectionArguments& given, const Projection* earlier);
 
-Activation activation_named(Call& call, std::string_view name, double alpha, std::optional<double> limit);
+Activation activation_named(Call& call, std::string_view name, double alpha,
+                            std::optional<double> limit);
 
 }  // namespace genai_ops

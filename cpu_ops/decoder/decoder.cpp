@@ -103,8 +103,8 @@ void attention_inputs(const Kernels& kernels, const AttentionInputsProblem& p,
       return chunks.normalized(p.norm, p.x.row(token), spare, width);
     });
     chunks.for_rows(2 * width, {}, [&](int64_t token, uint8_t* head, uint8_t* spare) {
-      const uint8_t *const cos = p.cos.row(token % p.angle_rows),
-                           *const sin = p.sin.row(token % p.angle_rows);
+      const uint8_t *const cos = p.cos.row(token % p.angle_rows), *const sin = p.sin.row(
+                                                                      token % p.angle_rows);
       for (int i = 0; i < 3; ++i) {
         const int64_t heads = p.projections[i].weights.n / p.head_size;
         const int64_t first = token / p.length * heads * p.length + token % p.length;

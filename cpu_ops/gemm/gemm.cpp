@@ -7,7 +7,6 @@
 #include "cpu_ops/ops.h"
 #include "cpu_ops/parallel.h"
 
-extern "C" { __attribute__((visibility("default"))) int64_t genai_ops_knob[8]; } // KNOB
 namespace genai_ops::cpu {
 namespace {
 
@@ -168,7 +167,9 @@ class Task {
           args.sums = buffers_.sums + column;
           args.scales = depth_scales(0, column);
           const bool is_last = column + kPanelColumns >= end;
-          const int64_t next = !is_last ? word : word + slice_words < words ? word + slice_words : 0;
+          const int64_t next = !is_last                     ? word
+                               : word + slice_words < words ? word + slice_words
+                                                            : 0;
           args.next_w = codes_at(is_last && next ? first : column + kPanelColumns, next);
           args.next_bytes = std::min(slice_words, words - next) * word_bytes;
           multiply(args);
@@ -305,16 +306,9 @@ class Task {
 void gemm(const Kernels& all_kernels, const GemmProblem& problem, const Launch& launch) {
   if (problem.mixed) return mixed_gemm(all_kernels, problem, launch);
   const std::vector<GemmGroup> groups = list_groups(problem, !launch.explainer);
-  const GemmKernels& kernels0 = kernels_for(all_kernels, problem, groups);
-  GemmKernels kernels = kernels0; // KNOB
-  if (genai_ops_knob[0]) kernels.blocking.strip_words = genai_ops_knob[0]; // KNOB
-  if (genai_ops_knob[1]) kernels.blocking.block_rows = genai_ops_knob[1]; // KNOB
-  if (genai_ops_knob[2]) kernels.blocking.block_columns = genai_ops_knob[2]; // KNOB
-  if (genai_ops_knob[4]) kernels.panel.tile_rows = genai_ops_knob[4]; // KNOB
-  if (genai_ops_knob[5]) kernels.blocking.dot_rows = genai_ops_knob[5]; // KNOB
-  if (genai_ops_knob[6]) kernels.blocking.dot_limit = genai_ops_knob[6]; // KNOB
-  const Plan plan =
-      select(problem, groups, with_choice(kernels.blocking, launch.choice), kernels.panel, launch.threads);
+  const GemmKernels& kernels = kernels_for(all_kernels, problem, groups);
+  const Plan plan = select(problem, groups, with_choice(kernels.blocking, launch.choice),
+                           kernels.panel, launch.threads);
   if (launch.explainer) return (*launch.explainer)(step_of(plan, kernels.blocking));
   const Workspace workspace(problem, plan, kernels.blocking);
   TaskQueue queue(plan.threads);
@@ -333,7 +327,7 @@ void gemm(const Kernels& all_kernels, const GemmProblem& problem, const Launch& 
       queue.drain(thread, [&](int64_t task) {
         const Block& block = find_block(pass, &Block::first_task, task);
         const bool uses_tiles = block.is_along_m() || block.kernel == MicroKernel::bands;
- if (uses_tiles && kernels.begin_tiles && !std::exchange(began_tiles, true))
+        if (uses_tiles && kernels.begin_tiles && !std::exchange(began_tiles, true))
           kernels.begin_tiles();
         Task(context, block, task - block.first_task).run();
       });

@@ -105,7 +105,7 @@ struct TileArgs {
 // Any rows of x: sums[i][j] += x[i] . w[j], for one panel of w over `words` words. Lanes run along
 // N and x is broadcast, so M is never rounded up, and nothing is transposed afterwards.
 struct PanelArgs {
-  const Word* x;  // [tile][word][row of the tile]; or for matrix units, [row][word].
+  const Word* x;    // [tile][word][row of the tile]; or for matrix units, [row][word].
   int64_t x_words;  // The space for a row.
   int64_t rows, tile_rows;
   const uint8_t* w;  // [word][column]

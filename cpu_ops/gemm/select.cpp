@@ -42,7 +42,7 @@ Block shape_block(const GemmProblem& problem, const GemmGroup& group, const Bloc
   const bool can_stream = group.m <= blocking.stream_limit && problem.w_layout != kPreshuffled;
   const bool is_large = blocking.stream_side && std::min(group.n, group.k) >= blocking.stream_side;
   const bool tiled = group.m > blocking.dot_limit ||
-                (can_stream && is_large && is_fp8(problem.w_dtype) && !problem.blocks.depth);
+                     (can_stream && is_large && is_fp8(problem.w_dtype) && !problem.blocks.depth);
   block.row_words = round_up(group.k, kStep) / blocking.elements_per_word;
   if (tiled) {
     const int64_t fitting = kPassWords / std::max<int64_t>(block.row_words, 1);
@@ -66,7 +66,8 @@ Block shape_block(const GemmProblem& problem, const GemmGroup& group, const Bloc
 }
 
 void append(Plan& plan, Block block) {
-  if (block.kernel == MicroKernel::panel) block.unit_rows = even_part(block.rows, block.unit_rows, 1);
+  if (block.kernel == MicroKernel::panel)
+    block.unit_rows = even_part(block.rows, block.unit_rows, 1);
   const int64_t words = block.padded_rows() * block.row_words;
   // Many threads need many rows at once when w is narrow.
   const int64_t budget = kPassWords * ceil_div(plan.threads, 8);
@@ -104,7 +105,9 @@ Plan select(const GemmProblem& problem, std::span<const GemmGroup> groups, const
   }
   Plan plan{threads_for(work, threads), {}};
   for (const GemmGroup& group : groups) {
-    Block block = is_in_wide_panels(problem.w_layout) ? shape_panel_block(group, blocking, panel, plan.threads) : shape_block(problem, group, blocking, plan.threads);
+    Block block = is_in_wide_panels(problem.w_layout)
+                      ? shape_panel_block(group, blocking, panel, plan.threads)
+                      : shape_block(problem, group, blocking, plan.threads);
     block.depth_blocks = problem.blocks.along(group.k);
     for (const int64_t rows = block.rows; block.first_row < group.m; block.first_row += rows) {
       block.rows = std::min(rows, group.m - block.first_row);
@@ -119,7 +122,8 @@ Step step_of(const Plan& plan, const Blocking& blocking) {
   const Block& first = plan.passes[0].blocks[0];
   constexpr const char* kNames[] = {"dot", "tile", "stream", "panel", "panel in bands"};
   Step step(kNames[int(first.kernel)], first.rows, first.task_columns,
-            first.is_sliced() ? blocking.strip_words * blocking.elements_per_word : first.group->k, 0);
+            first.is_sliced() ? blocking.strip_words * blocking.elements_per_word : first.group->k,
+            0);
   for (const Pass& pass : plan.passes) step.blocks += pass.tasks;
   return step;
 }

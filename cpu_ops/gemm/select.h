@@ -40,8 +40,9 @@ struct Block {
   bool is_along_n() const { return kernel == MicroKernel::panel || kernel == MicroKernel::bands; }
   // Whether it takes K a strip's depth at a time.
   bool is_sliced() const {
-    return kernel == MicroKernel::panel ? rows > unit_rows
-                                        : kernel == MicroKernel::tile || kernel == MicroKernel::bands;
+    return kernel == MicroKernel::panel
+               ? rows > unit_rows
+               : kernel == MicroKernel::tile || kernel == MicroKernel::bands;
   }
   int64_t units() const { return ceil_div(rows, unit_rows); }
   int64_t padded_rows() const { return units() * unit_rows; }

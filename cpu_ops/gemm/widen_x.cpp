@@ -72,7 +72,8 @@ void widen_x(const Context& context, const Block& block, int64_t unit) {
   const GemmKernels& kernels = context.kernels;
   const Buffers& buffers = context.buffers;
   const Strip x = scaled_rows(context, block, unit * block.unit_rows);
-  if (context.w_offset(block)) sum_rows(x, buffers.x_sums + block.first_scale + unit * block.unit_rows);
+  if (context.w_offset(block))
+    sum_rows(x, buffers.x_sums + block.first_scale + unit * block.unit_rows);
   const auto widen = kernels.widen_x[context.x_dtype()];
   Word* const out = buffers.x + block.first_word;
   if (block.kernel == MicroKernel::dot) {
@@ -87,7 +88,8 @@ void widen_x(const Context& context, const Block& block, int64_t unit) {
   const int64_t height = block.unit_rows, stride = kernels.blocking.strip_stride();
   const bool stays_in_rows = block.kernel == MicroKernel::bands || height == 1;
   // A panel kernel never reads the rows past the last.
-  if (block.is_along_m()) std::fill(buffers.strip + x.count * stride, buffers.strip + height * stride, 0);
+  if (block.is_along_m())
+    std::fill(buffers.strip + x.count * stride, buffers.strip + height * stride, 0);
   for (int64_t k = 0; k < x.depth; k += context.strip_depth()) {
     const Strip part = slice(x, k, context.strip_depth());
     const int64_t words = context.words_in(part.depth);

@@ -33,8 +33,9 @@ Workspace::Sizes Workspace::measure(const GemmProblem& problem, const Plan& plan
       if (problem.w_layout == kPreshuffled) {
         const int64_t strip_bytes =
             blocking.strip_rows * blocking.strip_words * blocking.elements_per_word;
-        make_room(sizes.unshuffled,
-                  (block.is_along_m() ? strip_bytes : kShuffleSide * block.group->k) / sizeof(Word));
+        make_room(
+            sizes.unshuffled,
+            (block.is_along_m() ? strip_bytes : kShuffleSide * block.group->k) / sizeof(Word));
       }
       if (block.is_along_n()) make_room(sizes.strip, kPanelColumns * blocking.strip_stride());
       if (block.is_along_m()) {

@@ -22,7 +22,7 @@ extern const MixedKernels kGenericMixedFloats, kAvx2MixedFloats, kAvx512MixedFlo
 extern const MixedKernels kGenericMixedIntegers, kAvx2MixedIntegers, kAvx512MixedIntegers,
     kVnniMixedIntegers, kAmxMixedIntegers;
 extern const QuantizeKernels kGenericQuantize, kAvx2Quantize, kAvx512Quantize, kAvx512Bf16Quantize;
-extern const TbeKernels kGenericTbe, kAvx2Tbe, kAvx512Tbe, kZenTbe;
+extern const TbeKernels kGenericTbe, kAvx2Tbe, kZenAvx2Tbe, kAvx512Tbe, kZenTbe;
 extern const BucketizeKernels kAvx2Bucketize, kAvx512Bucketize;
 
 namespace {
@@ -112,7 +112,7 @@ const InstructionSet kSets[] = {
                kAvx2Quantize, kAvx2Tbe, kAvx2Bucketize)},
     {"avx2", "avx2-zen",
      GENAI_X86(is_zen, kZenFloats, kAvx2Integers, {kAvx2MixedFloats, kAvx2MixedIntegers},
-               kAvx2Quantize, kAvx2Tbe, kAvx2Bucketize)},
+               kAvx2Quantize, kZenAvx2Tbe, kAvx2Bucketize)},
     {"avx512", "avx512-base",
      GENAI_X86(has_avx512, kAvx512Floats, kAvx512Integers,
                {kAvx512MixedFloats, kAvx512MixedIntegers}, kAvx512Quantize, kAvx512Tbe,

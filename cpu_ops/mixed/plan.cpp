@@ -3,14 +3,10 @@
 #include "cpu_ops/gemm/select.h"
 #include "cpu_ops/parallel.h"
 
-extern "C" int64_t genai_ops_knob[8]; // KNOB
 namespace genai_ops::cpu {
 namespace {
 
 MixedBlocking with_choice(MixedBlocking blocking, std::string_view choice) {
-  if (genai_ops_knob[0]) blocking.direct_limit = genai_ops_knob[0]; // KNOB
-  if (genai_ops_knob[1]) blocking.block_rows = genai_ops_knob[1]; // KNOB
-  if (genai_ops_knob[2]) blocking.block_columns = genai_ops_knob[2]; // KNOB
   if (choice == "blocking_dots") blocking.direct_limit *= 3;
   if (choice == "blocking_tiles") blocking.direct_limit = 0;
   if (choice == "blocking_short") blocking.block_rows /= 2;

@@ -87,7 +87,8 @@ class Batch {
     const Matrix x{p_.x.row(first_token), p_.x.row_bytes};
     if (p_.first_count) {
       gather(x, {p_.first, size_t(p_.first_count)}, buffers_.first);
-      project(all_, {p_.first, size_t(p_.first_count)}, buffers_.first, places_, buffers_.products, launch_);
+      project(all_, {p_.first, size_t(p_.first_count)}, buffers_.first, places_, buffers_.products,
+              launch_);
       activate();
     } else {
       gather(x, {&p_.down, 1}, &buffers_.down);
@@ -123,7 +124,8 @@ class Batch {
         kernels_.multiply_row[p_.dtype][p_.dtype](values, rows_[index].weight, spare.data, k);
         values = spare.data;
       }
-      prepare_row(kernels_, projections, inputs, place_of(index), index, values, p_.dtype, spare.row(1));
+      prepare_row(kernels_, projections, inputs, place_of(index), index, values, p_.dtype,
+                  spare.row(1));
     });
   }
 
@@ -133,7 +135,8 @@ class Batch {
       const uint8_t* const gate = buffers_.products.row(index);
       kernels_.activate(p_.activation, gate, p_.is_gated ? gate + 2 * inner : nullptr, spare.data,
                         inner);
-      prepare_row(kernels_, {&p_.down, 1}, &buffers_.down, place_of(index), index, spare.data, Dtype::bf16, spare.row(1));
+      prepare_row(kernels_, {&p_.down, 1}, &buffers_.down, place_of(index), index, spare.data,
+                  Dtype::bf16, spare.row(1));
     });
   }
 

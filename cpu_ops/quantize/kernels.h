@@ -49,10 +49,16 @@ struct QuantizeKernels {
   void (*activate)(const Activation&, const uint8_t* gate, const uint8_t* up, uint8_t* y,
                    int64_t count);
   // The steps of a decoder block, as core/decoder.h has them. Only `add` may overwrite an input.
-  ByDtype<void (*)(const uint8_t* x, const uint8_t* weight, float epsilon, uint8_t* y, int64_t count)> rms_norm;
-  ByDtype<void (*)(const uint8_t* x, const uint8_t* cos, const uint8_t* sin, uint8_t* y, int64_t count)> rotate;
+  ByDtype<void (*)(const uint8_t* x, const uint8_t* weight, float epsilon, uint8_t* y,
+                   int64_t count)>
+      rms_norm;
+  ByDtype<void (*)(const uint8_t* x, const uint8_t* cos, const uint8_t* sin, uint8_t* y,
+                   int64_t count)>
+      rotate;
   ByDtype<void (*)(const uint8_t* a, const uint8_t* b, uint8_t* y, int64_t count)> add;
-  ByDtype<void (*)(const Activation&, const uint8_t* x, const uint8_t* up, uint8_t* y, int64_t count)> gate;
+  ByDtype<void (*)(const Activation&, const uint8_t* x, const uint8_t* up, uint8_t* y,
+                   int64_t count)>
+      gate;
   int64_t tile_bytes = kSmallTileBytes;  // The most that a tile of blocks should take.
 };
 

@@ -38,6 +38,8 @@ struct TbeKernels {
   CopyKernel (*copy)(RowFormat, int dim, Dtype y_dtype);  // Null for rows shorter than a vector.
   // Rounds each bag's sums, or their means.
   void (*finish)(const Bags&, const float* sums, bool takes_mean, Matrix y, Dtype y_dtype);
+  // The fewest rows to prefetch. A wide row is summed in spans, and shorter spans need more.
+  int fewest_ahead;
 };
 
 }  // namespace genai_ops::cpu

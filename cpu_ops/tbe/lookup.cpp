@@ -42,11 +42,11 @@ std::vector<Task> tasks_of(const TbeProblem& p) {
 }
 
 // Enough bytes on their way to hide memory's latency, and few enough to stay in L1.
-int64_t rows_ahead(const TbeFeature& feature, const char* choice) {
+int64_t rows_ahead(const TbeFeature& feature, int fewest, const char* choice) {
   int chosen;
   if (*choice && std::sscanf(choice, "prefetch%d", &chosen) == 1)
     return std::clamp<int64_t>(chosen, 1, kMostAhead);
-  return std::clamp<int64_t>(8192 / feature.table.row_bytes, 8, 32);
+  return std::clamp<int64_t>(8192 / feature.table.row_bytes, fewest, 32);
 }
 
 // One thread's work, and its scratch space.
@@ -71,7 +71,8 @@ class Looker {
 
   void run(const Task& task, const char* choice) {
     const TbeFeature& feature = *task.feature;
-    const TableRows rows{rows_, rows_ahead(feature, choice), feature.dim, p_.fp8};
+    const TableRows rows{rows_, rows_ahead(feature, kernels_.fewest_ahead, choice), feature.dim,
+                         p_.fp8};
     // The first rows are on their way while the others are being found.
     for (int64_t i = 0; i < std::min(rows.ahead, task.rows); ++i) {
       const int64_t row = row_for(feature, p_.bounds, p_.indices[task.first + i]);

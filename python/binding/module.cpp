@@ -7,7 +7,7 @@
 #include "core/gemm/packing.h"
 #include "core/mixed.h"
 #include "core/ops.h"
-#include "python/binding/torch_caller.h"
+#include "python/binding/snapshot.h"
 
 namespace genai_ops {
 namespace {
@@ -100,6 +100,19 @@ nb::dict formats() {
   return rows;
 }
 
+void bind_snapshots(nb::module_& module) {
+  static constexpr traverseproc kTraverse = [](PyObject* self, visitproc visit, void* arg) {
+    Py_VISIT(Py_TYPE(self));
+    return nb::inst_ready(self) ? nb::inst_ptr<Snapshot>(self)->traverse(visit, arg) : 0;
+  };
+  static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(kTraverse)}, {}};
+  held_tensor_type = nb::class_<HeldTensor>(module, "HeldTensor");
+  nb::class_<Snapshot>(module, "Snapshot", nb::type_slots(slots))
+      .def(nb::init<const std::vector<nb::object>&, const std::vector<nb::dict>&>())
+      .def("hold", &Snapshot::hold)
+      .def("is_current", &Snapshot::is_current);
+}
+
 void bind_backends(nb::module_& module) {
   nb::class_<OpenBackend>(module, "Backend")
       .def_ro("target_name", &OpenBackend::target_name)
@@ -119,7 +132,8 @@ void bind_backends(nb::module_& module) {
       .def("layout_for",
            [](const OpenBackend& backend, nb::handle dtype, int64_t k, bool has_fp8_rows,
               bool is_mixed) {
-             return backend.layout_for({backend.target, dtype_of(dtype), k, has_fp8_rows, is_mixed}).name;
+             return backend.layout_for({backend.target, dtype_of(dtype), k, has_fp8_rows, is_mixed})
+                 .name;
            })
       .def_prop_ro("fp8", [](const OpenBackend& backend) { return torch_dtype_of(backend.fp8); })
       .def_prop_ro("threaded", [](const OpenBackend& backend) { return backend.threaded != 0; });
@@ -145,6 +159,7 @@ NB_MODULE(_core, module) {
   nb::register_exception_translator(raise_in_python);
   import_torch();
   bind_backends(module);
+  bind_snapshots(module);
   module.attr("FORMATS") = formats();
   module.attr("BLOCK_DEPTH_UNIT") = kBlockDepthUnit;
   module.attr("SHUFFLE_SIDE") = kShuffleSide;

@@ -102,6 +102,17 @@ inline Route route_of(nb::handle resolved) {
   return route;
 }
 
+inline uint8_t* data_pointer(nb::handle tensor) {
+  return static_cast<uint8_t*>(PyLong_AsVoidPtr(call_method(tensor, torch.data_ptr).ptr()));
+}
+
+// A tensor that has been read already: see snapshot.h.
+struct HeldTensor {
+  nb::object tensor;
+  Tensor view;
+};
+inline nb::handle held_tensor_type;
+
 class TorchCaller : public Caller {
  public:
   TorchCaller() { kept_.reserve(8); }
@@ -126,6 +137,9 @@ class TorchCaller : public Caller {
 
   Tensor tensor(Handle handle, const char* name) override {
     const nb::handle object = of(handle);
+    if (object.type().is(held_tensor_type)) {
+      return nb::inst_ptr<HeldTensor>(object)->view.read_again(*this, name);
+    }
     if (!PyObject_TypeCheck(object.ptr(),
                             reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr()))) {
       throw Error(Error::Kind::type,
@@ -241,9 +255,7 @@ class TorchCaller : public Caller {
   void lock() override { PyEval_RestoreThread(thread_); }
 
  private:
-  virtual uint8_t* data_of(nb::handle tensor) {
-    return static_cast<uint8_t*>(PyLong_AsVoidPtr(call_method(tensor, torch.data_ptr).ptr()));
-  }
+  virtual uint8_t* data_of(nb::handle tensor) { return data_pointer(tensor); }
   Handle keep(nb::object object) { return {kept_.emplace_back(std::move(object)).ptr()}; }
   Tensor made_from(const Tensor& t, nb::object made) { return tensor(keep(made), t.name()); }
 

@@ -51,7 +51,12 @@ def bench(quickly, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "op", [op for op in CASES if not op.startswith(("decoding", "load-memory", "quantize-memory"))]
+    "op",
+    [
+        op
+        for op in CASES
+        if not op.startswith(("decoding", "prompt", "load-memory", "quantize-memory"))
+    ],
 )
 def test_every_case_is_right_and_has_a_peer(bench, op, monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
@@ -338,7 +343,7 @@ def test_no_command_overwrites_what_it_reads(tmp_path, monkeypatch, capsys, opti
 def test_every_kind_of_target_runs(quickly):
     kinds = {
         (work.op, work.against): work
-        for name in ("gemm", "bucketize")
+        for name in ("gemm", "sweep", "bucketize")
         for work in targets.SETS[name]([1])
     }
     works = [dataclasses.replace(work, shape=Shape(4, 128, 128)) for work in kinds.values()]

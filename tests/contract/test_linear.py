@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from genai_ops import reference
-from genai_ops.nn import RECIPES, Fp8Linear
+from genai_ops.nn import RECIPES, Fp8Linear, QuantizedLinear
 from genai_ops.nn._recipes import scale_shape
 from genai_ops.reference._layouts import spread_scales
 from genai_ops.reference.gemm import scaled_product
@@ -16,6 +16,7 @@ from support import (
     assert_same,
     assert_within_rounding,
     edge_shapes,
+    guarded,
     integers,
     laid_out,
     name_of,
@@ -78,3 +79,27 @@ def test_every_packed_code(backend, dtype, m):
     xq, x_scale = reference.quantize_fp8_per_row(x, output_dtype=dtype)
     y = layer_holding(wq, torch.ones(256, 1), "rowwise")(x)
     assert_same(y, scaled_product(xq, wq, x_scale))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "shape",
+    [(m, 70, 2201) for m in (1, 3, 12, 13, 25, 33, 133)] + [(270, 230, 4163), (5, 33, 3)],
+    ids=name_of,
+)
+@pytest.mark.parametrize(
+    ("recipe", "block"),
+    [("rowwise", None), ("int8", None), ("groupwise", (128, 128)), ("groupwise", (24, 192))],
+)
+@pytest.mark.in_turn
+def test_panels_over_several_slices_of_k(backend, recipe, block, shape):
+    """No read may pass the packed weight's end, and a block of K may span two slices."""
+    m, n, k = shape
+    layer = QuantizedLinear(k, n, bias=False, recipe=recipe, block_size=block)
+    x, wq = integers(m, k, dtype=torch.float32), integers(n, k, dtype=layer.weight.dtype)
+    x[:, ::64] = 127 if recipe == "int8" else 448
+    w_scale = powers_of_two(*layer.weight_scale.shape)
+    layer.load_state_dict({"weight": wq, "weight_scale": w_scale})
+    layer.packed_weight = guarded(layer.packed_weight)
+    spread = spread_scales(w_scale, wq, *block) if block else w_scale
+    assert_same(layer(x), scaled_product(x, wq.float() * spread))

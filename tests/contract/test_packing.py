@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import genai_ops
-from support import E4M3, LAYOUTS, assert_same, laid_out, name_of
+from genai_ops.nn import QuantizedLinear
+from support import E4M3, LAYOUTS, assert_same, integers, laid_out, name_of
 
 pack, unpack = torch.ops.genai_ops._pack_weight, torch.ops.genai_ops._unpack_weight
 pytestmark = pytest.mark.best_cpu_only
@@ -16,14 +17,19 @@ def by_torch(codes, layout):
     if layout == "rows-fnuz":
         codes, _ = genai_ops.to_fnuz(codes, torch.ones(1))
     data = codes.view(torch.uint8)
-    if layout != "4x64":
+    if "x" not in layout:
         return F.pad(data, (0, -k % 16)).view(codes.dtype)
-    tiles = F.pad(data, (0, -k % 64, 0, -n % 4)).view(-(-n // 4), 4, -(-k // 64), 64)
+    rows, depth = map(int, layout.split("x"))
+    tiles = F.pad(data, (0, -k % depth, 0, -n % rows)).view(
+        -(-n // rows), rows, -(-k // depth), depth
+    )
     return tiles.transpose(1, 2).contiguous().view(codes.dtype)
 
 
-@pytest.mark.parametrize("layout", ["4x64", "rows", "rows-fnuz"])
-@pytest.mark.parametrize("shape", [(1, 1), (7, 200), (8, 128), (0, 5), (5, 0)], ids=name_of)
+@pytest.mark.parametrize("layout", ["4x64", "32x2", "32x4", "rows", "rows-fnuz"])
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (7, 200), (33, 7), (8, 128), (0, 5), (5, 0)], ids=name_of
+)
 def test_every_code_makes_the_round_trip(backend, layout, shape):
     codes = torch.arange(shape[0] * shape[1]).to(torch.uint8).view(shape).view(E4M3)
     for stored in LAYOUTS:
@@ -58,3 +64,18 @@ def test_a_layers_preshuffle_is_ck_preshuffles(backend, layout):
 def test_a_buffer_that_does_not_fit(backend, layout, n, message):
     with pytest.raises(ValueError, match=message):
         unpack(torch.zeros(1, 1, 4, 64).to(E4M3), layout, n, 64)
+
+
+@pytest.mark.parametrize("layout", ["4x64", "32x2", "32x4", "rows"])
+@pytest.mark.parametrize("recipe", ["rowwise", "int8"])
+def test_every_back_end_multiplies_every_layout(backend, layout, recipe):
+    layer, x = QuantizedLinear.from_float(torch.nn.Linear(70, 37), recipe), integers(5, 70).float()
+    given = pack(layer.weight, layout), layer.weight_scale, layer.bias, 37, 70, recipe, layout
+    torch.testing.assert_close(torch.ops.genai_ops._quantized_linear(x, *given), layer(x))
+
+
+def test_a_large_weight_in_another_cpus_layout_earns_a_warning():
+    weight, x = pack(integers(1024, 1024), "32x4"), torch.ones(1, 1024)
+    given = weight, torch.ones(1024, 1), None, 1024, 1024, "rowwise", "32x4"
+    with pytest.warns(match="laid out for another back end"):
+        torch.ops.genai_ops._quantized_linear(x, *given)

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 import genai_ops
 from genai_ops._schemas import SCHEMAS
-from samples import sample, tensors_in
+from samples import ONLY_ON_A_CPU, sample, tensors_in
 from support import BF16, FP8, assert_same
 
 pytestmark = pytest.mark.best_cpu_only
@@ -42,6 +42,8 @@ every_call = pytest.mark.parametrize(
 @pytest.mark.slow_when_sanitized
 @pytest.mark.in_turn
 def test_opcheck(backend, op, options):
+    if op in ONLY_ON_A_CPU and backend != "cpu":
+        pytest.skip("test_decoder.py checks that it is refused")
     arguments = sample(op) | options
     checks = ["test_faketensor", "test_aot_dispatch_dynamic"]
     # The schema check compares inputs with allclose, which has no FP8. The next test stands in.

@@ -21,15 +21,6 @@ GENAI_INLINE typename Isa::F32 to_floats(V integers) {
   return __builtin_convertvector(typename Isa::I32(integers), typename Isa::F32);
 }
 
-// Keeps arithmetic in the order written. GCC would do all of one kind first, and spill the results.
-template <class V>
-GENAI_INLINE V in_a_register(V v) {
-#ifdef __AVX2__
-  asm volatile("" : "+v"(v));
-#endif
-  return v;
-}
-
 // Reads a vector of scales from each of `from`, `index` values on.
 template <class Isa, int kCount>
 GENAI_INLINE void load_scales(Dtype dtype, const uint8_t* const (&from)[kCount], int64_t index,

@@ -33,14 +33,21 @@ struct RowDecoder {
 
   GENAI_INLINE void start(const uint8_t* row, const float* weight) {
     if constexpr (kHeader) {
-      const U32 halves = splat<U32>(load<uint32_t>(row));
-      F32 both = Isa::load_f16(reinterpret_cast<const uint8_t*>(&halves));
-      if (weight) both *= *weight;
-      scale = shuffle<EveryOtherTwice<0>>(both, both),
-      bias = shuffle<EveryOtherTwice<1>>(both, both);
+      const F32 both = read_header(row);
+      set_header(weight ? both * *weight : both);
     } else {
       scale = splat<F32>(weight ? *weight : 1.0f);
     }
+  }
+
+  // The scale in each even lane, and the bias in each odd one.
+  GENAI_INLINE static F32 read_header(const uint8_t* row) {
+    const U32 halves = splat<U32>(load<uint32_t>(row));
+    return Isa::load_f16(reinterpret_cast<const uint8_t*>(&halves));
+  }
+
+  GENAI_INLINE void set_header(F32 both) {
+    scale = shuffle<EveryOtherTwice<0>>(both, both), bias = shuffle<EveryOtherTwice<1>>(both, both);
   }
 
   // Narrow codes leave element i in vector i % kVectors, until `put_in_order`.
@@ -49,7 +56,8 @@ struct RowDecoder {
       const U32 bytes = Isa::load_u8(codes);
       GENAI_UNROLL
       for (int i = 0; i < kVectors; ++i) {
-        sums[i] = Isa::fma(scale, low_code(bytes >> i * kBits, i + 1 == kVectors), sums[i] + bias);
+        const F32 code = low_code(bytes >> i * kBits, i + 1 == kVectors);
+        sums[i] = in_a_register(Isa::fma(scale, code, sums[i] + bias));
       }
     } else {
       sums[0] = Isa::fma(scale, floats(codes), sums[0]);

@@ -217,7 +217,7 @@ struct TbeTable {
     });
   }
 
-  static constexpr TbeKernels kKernels{pool, copy, finish};
+  static constexpr TbeKernels kKernels{pool, copy, finish, Isa::kRegisters == 32 ? 8 : 16};
 };
 
 }  // namespace

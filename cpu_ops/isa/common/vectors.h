@@ -123,6 +123,15 @@ GENAI_INLINE void transpose_square(V* rows) {
   if constexpr (kRun > 1) transpose_square<V, kRun / 2>(rows);
 }
 
+// Keeps arithmetic in the order written. GCC would do all of one kind first, and spill the results.
+template <class V>
+GENAI_INLINE V in_a_register(V v) {
+#ifdef __AVX2__
+  asm volatile("" : "+v"(v));
+#endif
+  return v;
+}
+
 GENAI_INLINE void prefetch_l1(const void* address) { __builtin_prefetch(address, 0, 3); }
 GENAI_INLINE void prefetch_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 

@@ -10,6 +10,7 @@ from genai_ops.bench import (
     model_cases,
     moe_cases,
     quantize_cases,
+    race_cases,
     sparse_cases,
 )
 from genai_ops.bench.case import Case, Shape, Work
@@ -50,6 +51,7 @@ CASES: dict[str, Callable[[Work, Device], Case]] = {
     "quantize-memory": model_cases.memory_of_quantizing,
     "decoding": model_cases.decoding,
     "decoding-int4": partial(model_cases.decoding, recipe="int4", activations="int8"),
+    **race_cases.CASES,
 }
 
 
@@ -62,6 +64,8 @@ def default_shapes(op: str) -> list[Shape]:
         return [Shape(m, 1408, 2048) for m in (8, 48, 512)]
     if op in moe_cases.CASES:
         return [Shape(m, 768, 2048) for m in (1, 16, 512)]
+    if op in race_cases.CASES:
+        return [Shape(1, 1, 48 if op.startswith("decoding") else 512)]
     only = {
         "moe-memory": Shape(2048, 768, 2048),
         "call-overhead": Shape(1, 64, 64),

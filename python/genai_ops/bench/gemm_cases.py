@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 from itertools import cycle
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +16,19 @@ from genai_ops.bench.case import Case, Run, Shape, Work, relative_error
 from genai_ops.bench.devices import Device
 from genai_ops.bench.low_bit_peers import eight_bit_peers
 from genai_ops.bench.operands import Operands, spread, tiled
-from genai_ops.bench.peers import DENSE, aiter_block_scaled, dense_peers, only_dense_peers, plain_linear
+from genai_ops.bench.peers import (
+    DENSE,
+    aiter_block_scaled,
+    dense_peers,
+    only_dense_peers,
+    plain_linear,
+)
 from genai_ops.nn.linear import linear_type
 from genai_ops.weights.recipes import FORMATS
 
 BF16 = torch.bfloat16
 EXPERTS, BATCH = 64, 8
+MORE_ROWS = "more rows"
 
 
 def _case(o: Operands, ours: Run, x_size: int = 1, w_size: int = 1) -> Case:
@@ -32,14 +39,26 @@ def _case(o: Operands, ours: Run, x_size: int = 1, w_size: int = 1) -> Case:
     return replace(case, arithmetic=arithmetic, linear=partial(plain_linear, o))
 
 
-def cold_layer(o: Operands, recipe: str, activations: str | None = None) -> tuple[Run, int]:
-    """A call of a quantized layer, and the bytes that the layer holds."""
+def cold_layer(
+    o: Operands, recipe: str, activations: str | None = None
+) -> tuple[Callable[..., Tensor], int]:
+    """A call of a quantized layer, on its own input unless given another; and the layer's bytes."""
     linear = torch.nn.Linear(o.shape.k, o.shape.n, bias=False, device="meta")
     linear.weight = torch.nn.Parameter(o.w.bf16)
     layer, x = linear_type(recipe).from_float(linear, recipe, activations), o.x.bf16
     size = sum(each.nbytes for each in layer.buffers())
     layers = o.device.rotation(lambda: deepcopy(layer), size)
-    return lambda: next(layers)(x), size
+    return lambda x=x: next(layers)(x), size
+
+
+def against_more_rows(case: Case, o: Operands) -> Case:
+    """The same layer is its own peer, at the next sizes where a kernel or a tile could change."""
+    m, x, layer = o.shape.m, o.x.bf16, cast(Callable[[Tensor], Tensor], case.ours)
+    peers: dict[str, Any] = {
+        f"{MORE_ROWS}: {more}": partial(partial, layer, x[torch.arange(more) % m])
+        for more in {m // unit * unit + unit for unit in (1, 6, 16)}
+    }
+    return replace(case, peers=peers, unchecked=set(peers), linear=None)
 
 
 def quantized_linear(work: Work, device: Device, recipe: str = "rowwise") -> Case:
@@ -47,7 +66,9 @@ def quantized_linear(work: Work, device: Device, recipe: str = "rowwise") -> Cas
     o = Operands(work.shape, device, for_any_format=not row.is_fp8)
     case = _case(o, cold_layer(o, recipe)[0], x_size=2)
     case.peers |= eight_bit_peers(o, row.is_fp8)
-    if work.against == DENSE:
+    if work.against == MORE_ROWS:
+        case = against_more_rows(case, o)
+    elif work.against == DENSE:
         case.peers = only_dense_peers(o)
     elif work.against.startswith("our"):
         case.peers["our FP8"] = lambda: cold_layer(o, "rowwise")[0]

@@ -103,6 +103,13 @@ def quantized_copy(model: Any, recipe: str, activations: str | None = None) -> A
     return quantized
 
 
+def quantize_head(model: Any) -> None:
+    try:
+        genai_ops.quantize_head(model)
+    except (TypeError, ValueError) as error:
+        raise NotMeasured(str(error)) from error
+
+
 def in_both_precisions(model: Any, recipe: str = "rowwise") -> dict[str, Any]:
     """A 4-bit model multiplies in integers."""
     quantized = quantized_copy(model, recipe, "int8" if FORMATS[recipe].bits == 4 else None)

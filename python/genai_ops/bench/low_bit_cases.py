@@ -12,7 +12,7 @@ from torch import Tensor
 import genai_ops
 from genai_ops.bench.case import Case, NotMeasured, Run, Shape, Work
 from genai_ops.bench.devices import Device
-from genai_ops.bench.gemm_cases import BATCH, cold_layer
+from genai_ops.bench.gemm_cases import BATCH, MORE_ROWS, against_more_rows, cold_layer
 from genai_ops.bench.low_bit_peers import four_bit_peers
 from genai_ops.bench.operands import Operands
 from genai_ops.bench.peers import DENSE, dense_peers, only_dense_peers, plain_linear
@@ -44,6 +44,8 @@ def layer(work: Work, device: Device, recipe: str, activations: str | None = Non
         peers["our FP8"] = lambda: cold_layer(o, "rowwise", None)[0]
         peers["our int4"] = lambda: cold_layer(o, "int4", activations)[0]
     case = _case(o, *cold_layer(o, recipe, activations), peers)
+    if work.against == MORE_ROWS:
+        case = against_more_rows(case, o)
     return replace(case, arithmetic="int8" if activations else "float")
 
 

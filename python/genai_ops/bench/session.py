@@ -32,6 +32,7 @@ _PACKAGES = (
     "fbgemm-gpu",
     "zentorch",
     "openvino",
+    "llama-cpp-python",
     "mslk",
     "amd-aiter",
 )

@@ -3,29 +3,77 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
+from typing import Any
 
 import torch
 
-from genai_ops.bench import low_bit_cases, low_bit_peers, microscale_cases, quantize_cases, shapes
+from genai_ops.bench import (
+    llama_cpp_peer,
+    low_bit_peers,
+    microscale_cases,
+    quantize_cases,
+    race_cases,
+    shapes,
+)
 from genai_ops.bench.case import Shape, Work
 from genai_ops.bench.cases import default_shapes
+from genai_ops.bench.gemm_cases import MORE_ROWS
+from genai_ops.bench.peers import DENSE
+from genai_ops.runtime.backends import LIBRARIES
 
 _SIDE = 4096
 # For each op, the baseline and the least ratio for each M.
 _GEMMS = {
-    "Fp8Linear": ("", {1: 1.8, 4: 1.5, 16: 1.25, 64: 1.05, 512: 0.95}),
+    "Fp8Linear-groupwise": ("our", dict.fromkeys((1, 16, 512), 0.92)),
     "f8f8bf16_rowwise": ("", {1: 1.6, 512: 0.9}),
     "bf16bf16bf16": ("F.linear bf16", dict.fromkeys((1, 4, 16, 64, 512), 0.95)),
-    "f8f8bf16_blockwise": ("our", dict.fromkeys((1, 16, 512), 0.9)),
-    "f8f8bf16_groupwise": ("our", dict.fromkeys((1, 16, 512), 0.9)),
+    "f8f8bf16_blockwise": ("our", dict.fromkeys((1, 16, 512), 0.92)),
+    "f8f8bf16_groupwise": ("our", dict.fromkeys((1, 16, 512), 0.92)),
     "i8i8bf16": ("", dict.fromkeys((1, 16, 512), 0.95)),
 }
 _DRAWS = ("uniform", "zipf")
 
 
+def _layers(n: int, k: int, threads: int, share: float = 1, label: str = "") -> Iterator[Work]:
+    """`share` is how much of each target this shape must reach."""
+    rows = [(op, 1, "memory", 0.85) for op in ("Fp8Linear", "QuantizedLinear-int8")]
+    least_by_m = {1: 1.8, 4: 1.7, 16: 1.3, 64: 1.1, 512: 1.0}
+    rows += [("Fp8Linear", m, "", least) for m, least in least_by_m.items()]
+    rows += [("QuantizedLinear-int8", 512, DENSE, 1.6 if torch.cpu._is_vnni_supported() else 1.0)]
+    for op, m, against, least in rows:
+        target = round(least * share, 3)
+        yield Work(op, Shape(m, n, k), threads, against=against, label=label, target=target)
+
+
+def _llama_layers(thread_counts: list[int]) -> Iterator[Work]:
+    for label, (_, n, k), _groups in shapes.preset("llama3-8b", [1]):
+        for threads in thread_counts:
+            yield from _layers(n, k, threads, 0.9, label)
+
+
+def _sweep(thread_counts: list[int]) -> Iterator[Work]:
+    """No M is over 5% slower than a larger one."""
+    ops = "Fp8Linear", "QuantizedLinear-int8", "QuantizedLinear-int4-a8"
+    for op, m in product(ops, range(1, 129)):
+        yield Work(op, Shape(m, _SIDE, _SIDE), min(thread_counts), against=MORE_ROWS, target=0.95)
+
+
+def _races(thread_counts: list[int]) -> Iterator[Work]:
+    """Cases on the same model follow each other, so it is quantized once."""
+    for size, recipe in product(race_cases.MODELS, race_cases.RECIPES):
+        rows = [("decoding", llama_cpp_peer.NAME, 1.1), ("prompt", llama_cpp_peer.NAME, 1.5)]
+        if recipe == "int8" and torch.cpu._is_vnni_supported():
+            rows.append(("prompt", race_cases.BF16, 1.3))
+        for task, against, least in rows:
+            op = f"{task}-{size}-{recipe}"
+            yield Work(op, default_shapes(op)[0], max(thread_counts), against=against, target=least)
+
+
 def _gemms(thread_counts: list[int]) -> Iterator[Work]:
     for threads in thread_counts:
-        yield Work("Fp8Linear", Shape(1, _SIDE, _SIDE), threads, against="memory", target=0.75)
+        yield from _layers(_SIDE, _SIDE, threads)
+        for m in (1, 16, 512):
+            yield Work("QuantizedLinear-int8", Shape(m, _SIDE, _SIDE), threads)
         for op, (against, least_by_m) in _GEMMS.items():
             for m, least in least_by_m.items():
                 yield Work(op, Shape(m, _SIDE, _SIDE), threads, against=against, target=least)
@@ -41,7 +89,7 @@ def _low_bits(thread_counts: list[int]) -> Iterator[Work]:
         rows += [
             ("int4-a8", m, low_bit_peers.PREFIX, 1.25 if m > 1 else 1.1) for m in (1, 4, 16, 64)
         ]
-        rows += [("int4-a8", 512, low_bit_cases.DENSE, 1.3 if has_vnni else 1.0)]
+        rows += [("int4-a8", 512, DENSE, 1.3 if has_vnni else 1.0)]
         rows += product(
             ("mxfp4-a8", "nvfp4-a8", "mxfp4", "nvfp4"), (1, 16, 512), ["our int4"], [0.85]
         )
@@ -99,6 +147,8 @@ def _models(thread_counts: list[int]) -> Iterator[Work]:
 
 def _lookups(thread_counts: list[int]) -> Iterator[Work]:
     """Cases on the same tables follow each other, so those are filled once."""
+    loaded: Any = LIBRARIES["cpu"].loaded
+    least = 1.0 if getattr(loaded, "target_name", "") == "avx2" else 0.95
     for kind in ("int8", "int4", "fp16", "fp8"):
         for _, shape, _ in shapes.preset("tbe-int4" if kind == "int4" else "tbe", []):
             is_sampled = shape.k in (32, 128, 512)
@@ -107,7 +157,7 @@ def _lookups(thread_counts: list[int]) -> Iterator[Work]:
                 work = partial(Work, shape=shape, threads=threads, indices=indices)
                 pooled, no_bag = f"pooled {kind}, {tables}", f"no bag, {tables}"
                 if kind != "fp8":
-                    yield work(f"tbe-{kind}", target=0.95, series=pooled, series_target=1.25)
+                    yield work(f"tbe-{kind}", target=least, series=pooled, series_target=1.25)
                     if is_sampled:
                         yield work(f"tbe-{kind}-nobag", series=no_bag, series_target=1.5)
                 elif is_sampled:
@@ -154,10 +204,13 @@ def _on_a_gpu(_: list[int]) -> Iterator[Work]:
 
 ON_THE_CPU = {
     "gemm": _gemms,
+    "llama3": _llama_layers,
+    "sweep": _sweep,
     "low-bit": _low_bits,
     "moe": _experts,
     "quantize": _quantizers,
     "model": _models,
+    "race": _races,
     "tbe": _lookups,
     "bucketize": _bucketize,
 }

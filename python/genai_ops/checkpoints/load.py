@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from genai_ops.checkpoints import hub, schemes, skeleton
+from genai_ops.checkpoints import hub, models, schemes, skeleton
 from genai_ops.checkpoints.files import Tensors
+from genai_ops.nn import acceleration
 from genai_ops.nn.calibration import Batches
 from genai_ops.nn.convert import is_quantized
 from genai_ops.runtime.dtypes import FLOAT_DTYPES
 from genai_ops.runtime.files import BadFileError
+from genai_ops.runtime.host import release_freed_memory
 from genai_ops.weights.recipes import check_activations, check_recipe
 
 
@@ -27,6 +29,8 @@ def load_model(
     progress: Callable[[int, int], None] | None = None,
     calibration: Batches | None = None,
     activations: str | None = None,
+    quantize_head: bool = False,
+    accelerate: bool = False,
     **options: Any,
 ) -> Any:
     """A transformers model, from a quantized checkpoint in a folder or on Hugging Face.
@@ -38,6 +42,8 @@ def load_model(
         ignore: Patterns, such as "*.k_scale", of tensors to leave unused. Any other is an error.
         progress: Is called with the steps done, and their total.
         activations: "int8" multiplies the 4-bit layers in integers, which is faster on a CPU.
+        quantize_head: Calls `genai_ops.quantize_head` on the model.
+        accelerate: Calls `genai_ops.accelerate` on it.
         options: For `from_pretrained`, such as `revision`, `device_map` or `tp_plan`.
     """
     from genai_ops.checkpoints.quantizer import GenAIOpsConfig
@@ -79,7 +85,10 @@ def load_model(
         raise BadFileError(f"{folder}: it has no quantized linear layer")
     if not Path(path_or_name).expanduser().is_dir():
         model.name_or_path = model.config.name_or_path = os.fspath(path_or_name)
-    return model
+    if quantize_head:
+        models.quantize_head(model)
+        release_freed_memory()
+    return acceleration.accelerate(model) if accelerate else model
 
 
 def _from_pretrained(folder: Path, quantization: Any, dtype: Any, options: dict[str, Any]) -> Any:
@@ -120,7 +129,6 @@ class Loader:
         self.scheme_of, self.recipe, self.skip = scheme_of, recipe, skip
 
     def plan(self, folder: Path, ignore: list[str]) -> list[Callable[[], None]]:
-        from genai_ops.checkpoints.models import guard_weight_readers
         from genai_ops.checkpoints.quantizer import GenAIOpsConfig
 
         def fill() -> None:
@@ -130,6 +138,6 @@ class Loader:
             vars(self.model).update(
                 vars(_from_pretrained(folder, config, self.model.dtype, options))
             )
-            guard_weight_readers(self.model)
+            models.guard_weight_readers(self.model)
 
         return [fill]

@@ -20,6 +20,7 @@ from genai_ops.nn.calibration import input_moments, input_scales
 from genai_ops.nn.convert import is_quantized, set_activations
 from genai_ops.nn.experts import is_fused_experts
 from genai_ops.nn.floats import is_conv1d, is_linear, is_plain
+from genai_ops.nn.head import replace_head
 from genai_ops.runtime import core
 from genai_ops.runtime.files import BadFileError
 from genai_ops.runtime.host import release_freed_memory
@@ -187,6 +188,7 @@ class Load:
         if self.plan:
             with self.plan.tensors:
                 self._unmap(self.plan)
+        self._restore_the_head()
         if not recipe and not is_quantized(model):
             raise BadFileError(f"{self.folder}: it has no quantized linear layer")
         selection.record(model, self.reasons)
@@ -208,6 +210,17 @@ class Load:
             set_activations(self.caller, model, activations)
         tally.report(len(self.reasons) - tally.layers)
         self.config._progress(len(self.steps) + 1, len(self.steps) + 1)
+
+    def _restore_the_head(self) -> None:
+        """One that is sharded, offloaded or in `skip` stays as the floats that it was saved in."""
+        was_quantized = vars(self.model.config).pop(schemes.HEAD_KEY, False)
+        if not was_quantized or not schemes.is_ours(schemes.files_in(self.folder)):
+            return
+        head = self.model.get_output_embeddings()
+        if head in self.selection.names and not self._why_skipped(head):
+            is_whole = type(head.weight) is nn.Parameter and "forward" not in vars(head)
+            if is_whole and not (head._forward_hooks or head._forward_pre_hooks):
+                replace_head(self.caller, self.model)
 
     @torch.no_grad()
     def _refit(self, moments: dict[str, Tensor]) -> None:

@@ -137,7 +137,8 @@ def _untie_quantized_layers(model: Any) -> None:
         for name, source in tied.items()
         if not any(
             isinstance(
-                model.get_submodule(each.rpartition(".")[0]), QuantizedLinear | QuantizedExperts | TiedEmbedding
+                model.get_submodule(each.rpartition(".")[0]),
+                QuantizedLinear | QuantizedExperts | TiedEmbedding,
             )
             for each in (name, source)
         )

@@ -293,7 +293,8 @@ class _Conversion:
         for each in (config, config.get("text_config")) if self.unties else ():
             if isinstance(each, dict):
                 each["tie_word_embeddings"] = False
-        config.pop(schemes.FLOATS_KEY, None)
+        for key in (schemes.FLOATS_KEY, schemes.HEAD_KEY):
+            config.pop(key, None)
         if unused := self.plan.unexpected([]):
             config[UNUSED_KEY] = unused
         is_an_embedder = (self.folder / "modules.json").exists() or not self.model.can_generate()

@@ -14,13 +14,14 @@ from torch import Tensor, nn
 from genai_ops.checkpoints.description import Description
 from genai_ops.checkpoints.folders import drafted
 from genai_ops.checkpoints.names import Names
-from genai_ops.checkpoints.schemes import CAP_KEY, FLOATS_KEY, remove_quantization
+from genai_ops.checkpoints.schemes import CAP_KEY, FLOATS_KEY, HEAD_KEY, remove_quantization
 from genai_ops.checkpoints.shards import DEFAULT_SHARD_BYTES, Spec, write_shards
 from genai_ops.checkpoints.stacks import BLOCKS, SCALES
 from genai_ops.nn.convert import is_quantized, is_sharded
 from genai_ops.nn.expert_kinds import Kind
 from genai_ops.nn.expert_weights import ExpertWeights
 from genai_ops.nn.experts import PROJECTIONS, QuantizedExperts, is_fused_experts
+from genai_ops.nn.head import QuantizedHead, TiedEmbedding
 from genai_ops.nn.linear import QuantizedLinear
 from genai_ops.runtime.tensors import require_dense
 from genai_ops.weights.recipes import FORMATS, INPUT_SCALES, QuantizedWeight, quantize_weight
@@ -69,7 +70,7 @@ def save_with_files(
 def _is_as_gpt_oss(model: Any) -> bool:
     """Whether its published format holds it: all the experts are MXFP4, and nothing else is."""
     return model.config.model_type == "gpt_oss" and not any(
-        isinstance(each, QuantizedLinear)
+        (isinstance(each, QuantizedLinear) and not isinstance(each, QuantizedHead))
         or is_fused_experts(each)
         or (isinstance(each, ExpertWeights) and each._format is not FORMATS["mxfp4"])
         for each in model.modules()
@@ -83,6 +84,7 @@ class _Contents:
         self.model, self.names = model, Names(model)
         self.description, self.is_tied = Description(self.names), False
         self._stored: dict[str, str] = {}
+        self._has_quantized_head = False
         self._is_as_gpt_oss = _is_as_gpt_oss(model)
 
     def _of_a_weight(self, path: str, weight: QuantizedWeight) -> Iterator[tuple[str, Tensor]]:
@@ -146,12 +148,27 @@ class _Contents:
             untransposed.joined([each.weight for each in parts]).view(*scales.shape, -1),
         )
 
+    def _of_the_head(self, path: str, head: QuantizedHead) -> dict[str, Any]:
+        """As floats, since no other reader lets an embedding share codes."""
+        self.description.add_float(path)
+        self._has_quantized_head = True
+        bias = {} if head.bias is None else {f"{path}.bias": head.bias}
+        is_shared = getattr(self.model.get_input_embeddings(), "head", None) is head
+        if is_shared and getattr(self.model.config, "tie_word_embeddings", False):
+            self.is_tied = True
+            return bias
+        return {f"{path}.weight": head.dequantize(self.model.dtype)} | bias
+
     def _of_module(self, path: str, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         if isinstance(module, QuantizedExperts):
             yield from self._of_experts(path, module)
             return
         own: dict[str, Any] = {}
-        if isinstance(module, QuantizedLinear):
+        if isinstance(module, QuantizedHead):
+            own = self._of_the_head(path, module)
+        elif isinstance(module, TiedEmbedding):
+            own = {f"{path}.weight": module.weight}
+        elif isinstance(module, QuantizedLinear):
             if module.was_transposed and not module._format.is_mixed:
                 self.description.add_as_floats(f"{path}.weight", module.recipe, module.input_scale)
                 yield f"{path}.weight", module.dequantize(self.model.dtype).T
@@ -189,9 +206,11 @@ class _Contents:
             for each in (config, config.get_text_config()):
                 each.tie_word_embeddings = False
         remove_quantization(config)
-        for key in (CAP_KEY, FLOATS_KEY, "_is_quantized"):
+        for key in (CAP_KEY, FLOATS_KEY, HEAD_KEY, "_is_quantized"):
             vars(config).pop(key, None)
         vars(config).update(self.description.config_entries(not self.model.can_generate()))
+        if self._has_quantized_head:
+            vars(config)[HEAD_KEY] = True
         if self._is_as_gpt_oss:
             floats = list(dict.fromkeys(self.description.ignored))
             config.quantization_config = {"quant_method": "mxfp4", "modules_to_not_convert": floats}

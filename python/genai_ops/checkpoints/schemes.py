@@ -21,6 +21,8 @@ from genai_ops.runtime.files import BadFileError
 from genai_ops.weights.recipes import BLOCK as BLOCK
 from genai_ops.weights.recipes import FORMATS
 
+HEAD_KEY = "genai_ops_quantized_head"
+"""In a config: the head is stored as floats, which `quantize_head` turns back into its codes."""
 FLOATS_KEY = "genai_ops_stored_as_floats"
 """In config.json: weights to quantize as they load, since transformers cannot read their codes."""
 _MODELOPT_FILE = "hf_quant_config.json"
@@ -128,7 +130,8 @@ def of_config(path: Path, whole: Config, find: Callable[[str], Path | None]) -> 
                 path = path if config else beside
                 config = {"quant_method": "gptq"} | settings | (config or {})
         if config is None or config.get("quant_method") == "genai_ops":
-            return (lambda _: None) if whole.get(FLOATS_KEY) and is_ours(find) else None
+            is_in_floats = whole.get(FLOATS_KEY) or whole.get(HEAD_KEY)
+            return (lambda _: None) if is_in_floats and is_ours(find) else None
         inner = config.get("quantization_config") or config
         default = "compressed-tensors" if "config_groups" in inner else None
         default = "modelopt" if "quant_algo" in config else default

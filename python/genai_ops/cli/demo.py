@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import torch
 
+import genai_ops
 from genai_ops.bench import language_model
 from genai_ops.bench.case import NotMeasured, Work
 from genai_ops.bench.cases import default_shapes
@@ -27,6 +28,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--recipe", choices=ALL_RECIPES, help="for a float model (default: rowwise and int4)"
     )
+    parser.add_argument(
+        "--accelerate",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="fuse the quantized models' blocks",
+    )
+    parser.add_argument("--quantize-head", action="store_true", help="hold their heads in INT8")
     parser.set_defaults(run=run)
 
 
@@ -34,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     if not cpu_is_usable():
         return 2
     try:
-        _compare(args.model, args.recipe)
+        _compare(args.model, args.recipe, args.accelerate, args.quantize_head)
     except language_model.Offline as error:
         show(f"Running the GEMM table alone ({error}).")
     except NotMeasured as error:
@@ -45,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     return bench.measure_and_show(works, Settings("cpu", 1, 0.5, ["F.linear", "oneDNN"]), {})
 
 
-def _compare(name: str, recipe: str | None) -> None:
+def _compare(name: str, recipe: str | None, accelerates: bool, quantizes_head: bool) -> None:
     show(f"Loading {name}")
     tokenizer, model = language_model.load_as_stored(name, torch.bfloat16)
     if not is_quantized(model):
@@ -56,6 +64,11 @@ def _compare(name: str, recipe: str | None) -> None:
         raise NotMeasured(f"{name} is quantized already, so it takes no --recipe")
     else:
         models = {language_model.precision_of(model): model}
+    for each in filter(is_quantized, models.values()):
+        if quantizes_head:
+            language_model.quantize_head(each)
+        if accelerates:
+            genai_ops.accelerate(each)
     with Steps("Generating", len(models) * _ROUNDS * _TOKENS) as steps:
         generations = language_model.generate(models, tokenizer, _TOKENS, _ROUNDS, steps.advance)
     for precision, generation in generations.items():

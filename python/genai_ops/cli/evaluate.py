@@ -32,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=("bf16", "int8"),
         help="what MODEL's 4-bit layers multiply by (default: bf16)",
     )
+    add("--quantize-head", action="store_true", help="hold MODEL's head in INT8")
     add("--text", type=Path, metavar="FILE", help="(default: the Python language reference)")
     add("--tokens", type=int, default=4096, help="the most to score (default: %(default)s)")
     add("--device", default="cpu")
@@ -76,6 +77,8 @@ def _models(args: argparse.Namespace) -> tuple[Any, Any, Any]:
         quantize_model(model, args.recipe or "rowwise")
     if args.activations:
         set_activations(args.model, model, args.activations)
+    if args.quantize_head:
+        language_model.quantize_head(model)
     if against is None:
         return tokenizer, model, None
     theirs, reference = language_model.load_as_stored(against, **options)

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from genai_ops.nn.block_steps import Step, inputs_of, mlp_of, output_of
 from genai_ops.nn.convert import say
-from genai_ops.nn.fused_block import PLAN, FusedBlock, Step, inputs_step, mlp_step
+from genai_ops.nn.fused_block import CALLS, PLAN, FusedBlock
 from genai_ops.nn.known_blocks import is_a_known_block, plan_for
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -20,11 +21,11 @@ class _Accelerated(FusedBlock):
 
     def __reduce_ex__(self: Any, _: Any) -> tuple[Any, ...]:
         state = self.__getstate__()
-        state.pop(PLAN, None)
+        state = {name: each for name, each in state.items() if name not in (PLAN, CALLS)}
         return _new_block, (_own_class(self),), state
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[misc]
+        super().__setstate__(state)
         if is_a_known_block(_own_class(self)):
             vars(self)[PLAN] = plan_for(self)
 
@@ -67,11 +68,12 @@ def _obstacles(block: Any) -> dict[str, str]:
     if first is not None and not first.is_cpu:
         return dict.fromkeys(_STEPS, f"it is on {first.device}, and only a CPU has fused kernels")
     plan, dtype = plan_for(block), torch.float32 if first is None else _dtype_of(block, first)
-    attention = inputs_step(block, plan, dtype)[0]
+    attention, mlp = Step(dtype), Step(dtype)
+    inputs_of(attention, block, plan)
     if not attention.obstacle:
-        attention = Step(dtype)
-        attention.add(block.self_attn, "o_proj")
-    return {"attention": attention.obstacle, "MLP": mlp_step(block, plan, dtype)[0].obstacle}
+        output_of(attention, block)
+    mlp_of(mlp, block, plan)
+    return {"attention": attention.obstacle, "MLP": mlp.obstacle}
 
 
 def _dtype_of(block: Any, first: nn.Parameter) -> torch.dtype:
@@ -102,7 +104,7 @@ def accelerate(model: Model) -> Model:
         if is_a_known_block(_own_class(block)) and (plan := plan_for(block)).norm:
             if not isinstance(block, _Accelerated):
                 block.__class__ = _accelerated_class(type(block))
-            vars(block)[PLAN] = plan
+            vars(block).update({PLAN: plan, CALLS: None})
     line = f"genai_ops: fused {whole} of {count} blocks" + f", and half of {partly}" * bool(partly)
     say(line + " (see genai_ops.unfused_blocks)" * (whole < count))
     return model

@@ -12,6 +12,7 @@ from genai_ops.nn.calibration import Batches, check_calibration, input_moments, 
 from genai_ops.nn.expert_weights import ExpertWeights
 from genai_ops.nn.experts import QuantizedExperts, experts_type, is_fused_experts
 from genai_ops.nn.floats import is_conv1d, is_linear, matrix_of
+from genai_ops.nn.fused_block import CALLS
 from genai_ops.nn.linear import Layer, QuantizedLinear, check_weight, linear_type
 from genai_ops.nn.migration import accept_floats
 from genai_ops.nn.selection import Selection, record
@@ -74,6 +75,8 @@ def swap_in(model: nn.Module, name: str, layer: nn.Module) -> None:
         parent.__class__ = Llama4TextMoe
         if "_old_forward" in vars(parent):  # Accelerate's hook calls this.
             vars(parent)["_old_forward"] = Llama4TextMoe.forward.__get__(parent)
+    for depth in range(name.count(".") + 1):  # They would keep the float weight alive.
+        vars(model.get_submodule(".".join(name.split(".")[:depth]))).pop(CALLS, None)
     model.set_submodule(name, layer)
 
 

@@ -16,7 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from genai_ops.nn.fused_block import PLAN, Attention, FusedBlock, Plan
+from genai_ops.nn.block_steps import Attention, Plan
+from genai_ops.nn.fused_block import PLAN, FusedBlock
+from genai_ops.runtime.backends import use_backend
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -48,7 +50,9 @@ def _own_window(attention: Any) -> dict[str, Any]:
 
 _MODELS = (
     _Model("Llama", lambda _: {}),
-    _Model("Mistral", lambda each: {"sliding_window": getattr(each.config, "sliding_window", None)}),
+    _Model(
+        "Mistral", lambda each: {"sliding_window": getattr(each.config, "sliding_window", None)}
+    ),
     _Model("Qwen2", _own_window),
     _Model("Qwen3", _own_window, has_head_norms=True),
 )
@@ -91,13 +95,14 @@ def is_a_known_block(kind: type) -> bool:
 
 def _plan(block: Any, models: tuple[_Model, ...]) -> Plan:
     from transformers.activations import ACT2FN
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     norm, kind, mlp = map(type, (block.input_layernorm, block.self_attn, block.mlp))
     attention = None
     for model in models:
         if _is_like(kind, model.part("Attention")):
             names = inspect.unwrap(kind.forward).__globals__  # type: ignore[attr-defined]
-            functions = names["ALL_ATTENTION_FUNCTIONS"], names[_EAGER]
+            functions = names["ALL_ATTENTION_FUNCTIONS"], names[_EAGER], sdpa_attention_forward
             attention = Attention(kind, model.has_head_norms, model.options, *functions)
     return Plan(
         norm if any(_is_like(norm, each.part("RMSNorm")) for each in models) else None,
@@ -113,7 +118,7 @@ def _agrees_with_its_fused_form(model: _Model) -> bool:
 
     sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16, "num_hidden_layers": 1}
     config = model.part("Config")(**sizes, num_attention_heads=4, num_key_value_heads=2)
-    config._attn_implementation = "eager"
+    config._attn_implementation = "sdpa"
     block = model.part("DecoderLayer")(config, 0).bfloat16().eval()
     for each in block.parameters():
         each.normal_(1, 0.3) if each.dim() == 1 else each.normal_(0, 0.15)
@@ -134,12 +139,14 @@ def _agrees_with_its_fused_form(model: _Model) -> bool:
 
 @cache
 def _trusted_models() -> tuple[_Model, ...]:
-    from genai_ops.runtime.backends import use_backend
-
     def is_trusted(model: _Model) -> bool:
         try:
             return _agrees_with_its_fused_form(model)
-        except (AttributeError, KeyError, TypeError):  # Its modules or their arguments have changed.
+        except (
+            AttributeError,
+            KeyError,
+            TypeError,
+        ):  # Its modules or their arguments have changed.
             return False
 
     with (
