@@ -1,6 +1,7 @@
 """Each architecture converts, runs, saves and loads, here and in transformers, or says why not."""
 
 import copy
+import re
 import warnings
 from functools import partial
 
@@ -9,7 +10,15 @@ import torch
 import transformers
 
 from architectures import CAUSAL, EXPERTS, NOT_BUILT, OTHERS, VOCABULARY, build, logits
-from genai_ops import GenAIOpsConfig, load_model, quantize_model, save_model, skipped_layers
+from genai_ops import (
+    GenAIOpsConfig,
+    accelerate,
+    load_model,
+    quantize_head,
+    quantize_model,
+    save_model,
+    skipped_layers,
+)
 from genai_ops.cli import main
 from genai_ops.nn import Fp8Experts, QuantizedLinear
 from genai_ops.nn.convert import swap_in
@@ -113,6 +122,22 @@ def test_an_architecture(name, tmp_path):
                 continue
             tolerance = 1e-6 if folder == "ours" else 0.05  # The command copies some floats.
             assert (theirs.get_parameter(key) - weight).norm() <= tolerance * weight.norm()
+
+
+@pytest.mark.filterwarnings("ignore:save_model", "ignore:quantize_model")
+@pytest.mark.parametrize("name", every({*CAUSAL, *OTHERS} - NOT_BUILT.keys()))
+def test_accelerating_an_architecture_and_quantizing_its_head(name, tmp_path):
+    model = quantize_model(build(name), "weight-only")
+    expected = logits(model)
+    assert distance(logits(accelerate(model)), expected) < 0.003
+    try:
+        quantize_head(model)
+    except (TypeError, ValueError) as error:
+        assert re.search("no output head|is read by|must be a plain", str(error))  # noqa: PT017
+        return
+    assert distance(found := logits(model), expected) < 0.1
+    save_model(model, tmp_path)
+    assert distance(logits(load_model(tmp_path, accelerate=True)), found) < 0.003
 
 
 @pytest.mark.exhaustive

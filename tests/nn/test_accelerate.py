@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import logging
 import pickle
 import weakref
@@ -110,7 +111,7 @@ def test_a_fixed_scale_lets_tensorwise_fuse(counted):
 @pytest.mark.parametrize(
     ("family", "options", "reason", "halves"),
     [
-        ("Mixtral", {}, "in its MLP, mlp is a MixtralSparseMoeBlock", True),
+        ("Qwen3Moe", {}, "in its MLP, mlp is a Qwen3MoeSparseMoeBlock", True),
         ("Llama", {"hidden_act": "mish"}, "in its MLP, act_fn is a MishActivation", True),
         ("SmolLM3", {"pad_token_id": 0}, "in its attention, self_attn is a SmolLM3Attention", True),
         ("Llama", {"recipe": "tensorwise"}, "needs one scale for all of its input", False),
@@ -142,17 +143,15 @@ def test_a_model_that_was_not_accelerated_and_one_that_is_no_module():
         genai_ops.accelerate("model")
 
 
-def test_a_function_that_the_code_calls_counts_as_its_code(monkeypatch):
-    from transformers.models.qwen2 import modeling_qwen2
-
-    monkeypatch.setattr(modeling_qwen2, "rotate_half", lambda x: x.flip(-1))
-    known_blocks._trusted_models.cache_clear()
-    try:
-        plain, fused = pair("Qwen2")
-        assert "self_attn is a Qwen2Attention" in genai_ops.unfused_blocks(fused)["model.layers.0"]
-        assert_alike(fused(IDS).logits, plain(IDS).logits)
-    finally:
-        known_blocks._trusted_models.cache_clear()
+@pytest.mark.parametrize("family", ["Ministral", "Qwen2"], ids=["by its code", "by running it"])
+def test_a_function_that_the_code_calls_counts_as_its_code(monkeypatch, family):
+    assert not genai_ops.unfused_blocks(pair(family, head_dim=16)[1])
+    home = inspect.getmodule(getattr(transformers, f"{family}Model"))
+    monkeypatch.setattr(home, "rotate_half", lambda x: x.flip(-1))
+    monkeypatch.setattr(known_blocks, "_trusted_models", known_blocks._trusted_models.__wrapped__)
+    plain, fused = pair(family, head_dim=16)
+    assert f"self_attn is a {family}Attention" in genai_ops.unfused_blocks(fused)["model.layers.0"]
+    assert_alike(fused(IDS).logits, plain(IDS).logits)
 
 
 def test_a_subclass_with_other_code_is_left_alone():
@@ -282,10 +281,12 @@ def test_lora_trains_and_is_served(counted, checkpointing):
         config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
         models.append(peft.get_peft_model(model, config).train())
         if checkpointing:
-            model.gradient_checkpointing_enable()
+            model.activation_checkpointing_enable()
         models[-1](IDS, labels=IDS).loss.backward()
     theirs, ours = ([p.grad for p in each.parameters() if p.requires_grad] for each in models)
     assert_same(ours, theirs)
+    if checkpointing:
+        models[1].disable_input_require_grads()
     logits, counts = counted(models[1].eval())
     assert_alike(logits, counted(models[0].eval())[0])
     assert counts == {"_block_output": 2}

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers.integrations.accelerate import get_device
 
 from genai_ops.checkpoints import schemes
-from genai_ops.checkpoints.files import Tensors
+from genai_ops.checkpoints.files import Tensors, is_ours
 from genai_ops.checkpoints.mixed_weights import StoredMixedWeight
-from genai_ops.checkpoints.models import guard_weight_readers
+from genai_ops.checkpoints.models import guard_weight_readers, quantize_head
 from genai_ops.checkpoints.names import Names
 from genai_ops.checkpoints.plan import Plan, Step
 from genai_ops.checkpoints.streaming import Stream, weight_names
@@ -20,7 +20,6 @@ from genai_ops.nn.calibration import input_moments, input_scales
 from genai_ops.nn.convert import is_quantized, set_activations
 from genai_ops.nn.experts import is_fused_experts
 from genai_ops.nn.floats import is_conv1d, is_linear, is_plain
-from genai_ops.nn.head import replace_head
 from genai_ops.runtime import core
 from genai_ops.runtime.files import BadFileError
 from genai_ops.runtime.host import release_freed_memory
@@ -214,13 +213,13 @@ class Load:
     def _restore_the_head(self) -> None:
         """One that is sharded, offloaded or in `skip` stays as the floats that it was saved in."""
         was_quantized = vars(self.model.config).pop(schemes.HEAD_KEY, False)
-        if not was_quantized or not schemes.is_ours(schemes.files_in(self.folder)):
+        if not was_quantized or not is_ours(schemes.files_in(self.folder)):
             return
         head = self.model.get_output_embeddings()
         if head in self.selection.names and not self._why_skipped(head):
             is_whole = type(head.weight) is nn.Parameter and "forward" not in vars(head)
             if is_whole and not (head._forward_hooks or head._forward_pre_hooks):
-                replace_head(self.caller, self.model)
+                quantize_head(self.model)
 
     @torch.no_grad()
     def _refit(self, moments: dict[str, Tensor]) -> None:

@@ -48,7 +48,12 @@ def quantize_head(model: Model) -> Model:
 
     An embedding that is tied to the head shares its codes. The head's input is not rounded to INT8.
     """
+    # Transformers works out ties from the parameters' names, so it must see the float layers.
+    inner: list[Any] = list(model.modules()) if isinstance(model, nn.Module) else []
+    ties = {each: _ties_of(each) for each in inner if "all_tied_weights_keys" in vars(each)}
     replace_head("quantize_head", model)
+    for each, tied in ties.items():
+        _untie_quantized_layers(each, tied)
     guard_weight_readers(model)
     return model
 
@@ -129,9 +134,12 @@ def refuse_to_merge(*_: Any, **__: Any) -> None:
     )
 
 
-def _untie_quantized_layers(model: Any) -> None:
+def _ties_of(model: Any) -> dict[str, str]:
+    return model.get_expanded_tied_weights_keys(all_submodels=True)
+
+
+def _untie_quantized_layers(model: Any, tied: dict[str, str]) -> None:
     """So that a later `tie_weights` leaves them alone."""
-    tied = model.get_expanded_tied_weights_keys(all_submodels=True)
     kept = {
         name: source
         for name, source in tied.items()
@@ -155,7 +163,7 @@ def guard_weight_readers(model: nn.Module) -> None:
         if hasattr(module, "adapter_layer_names"):  # PEFT would write to a copy of the codes.
             vars(module).update(merge=refuse_to_merge, unmerge=refuse_to_merge)
         if "all_tied_weights_keys" in vars(module):
-            _untie_quantized_layers(module)
+            _untie_quantized_layers(module, _ties_of(module))
         # Torch's fused encoder reads its layers' weights, where it should call the layers.
         if isinstance(module, nn.TransformerEncoder):
             module.use_nested_tensor = False

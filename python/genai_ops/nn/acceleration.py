@@ -25,7 +25,7 @@ class _Accelerated(FusedBlock):
         return _new_block, (_own_class(self),), state
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         if is_a_known_block(_own_class(self)):
             vars(self)[PLAN] = plan_for(self)
 
@@ -103,7 +103,7 @@ def accelerate(model: Model) -> Model:
         # An adapter or a hook may be taken away later, so every recognised block gets a plan.
         if is_a_known_block(_own_class(block)) and (plan := plan_for(block)).norm:
             if not isinstance(block, _Accelerated):
-                block.__class__ = _accelerated_class(type(block))
+                block.__class__ = _accelerated_class(_own_class(block))
             vars(block).update({PLAN: plan, CALLS: None})
     line = f"genai_ops: fused {whole} of {count} blocks" + f", and half of {partly}" * bool(partly)
     say(line + " (see genai_ops.unfused_blocks)" * (whole < count))

@@ -38,6 +38,11 @@ class Plan(NamedTuple):
     activations: dict[type, str]
 
 
+def is_a(module: nn.Module, kind: type | None) -> bool:
+    """A subclass may have other code."""
+    return type(module) is kind
+
+
 class Step:
     """The weights of one op's call, as ops/decoder.py lists them; or why it cannot be made."""
 
@@ -47,13 +52,16 @@ class Step:
         self.sizes: list[int] = []
         self.forms: list[str] = []
 
+    def refuse(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
+
     def module(self, owner: nn.Module, name: str, kind: type | None) -> Any:
         """The child, if the step can do without calling it."""
         child: Any = owner._modules[name]
-        if type(child) is not kind:
-            self.obstacle = f"{name} is a {type(child).__name__}"
+        if not is_a(child, kind):
+            self.refuse(f"{name} is a {type(child).__name__}")
         elif child._forward_hooks or child._forward_pre_hooks or "forward" in child.__dict__:
-            self.obstacle = f"{name} has hooks"
+            self.refuse(f"{name} has hooks")
         else:
             return child
         return None
@@ -64,7 +72,7 @@ class Step:
             return None, 0.0
         weight = norm._parameters["weight"]
         if weight.dtype is not self.dtype:
-            self.obstacle = f"{name} is in {weight.dtype}, and its input in {self.dtype}"
+            self.refuse(f"{name} is in {weight.dtype}, and its input in {self.dtype}")
         return weight, float(norm.variance_epsilon)
 
     def add(self, owner: nn.Module, name: str) -> None:
@@ -79,9 +87,9 @@ class Step:
             return
         weight = layer._parameters["weight"]
         if weight.dtype is not torch.bfloat16 or self.dtype is not torch.bfloat16:
-            self.obstacle = f"{name} is neither quantized nor in bf16"
+            self.refuse(f"{name} is neither quantized nor in bf16")
         elif type(weight) is not nn.Parameter and not torch.compiler.is_compiling():
-            self.obstacle = f"{name} has a {type(weight).__name__} for its weight"
+            self.refuse(f"{name} has a {type(weight).__name__} for its weight")
         self.parts += (weight, *_NO_PARTS, layer._parameters["bias"])
         self.sizes += (layer.out_features, layer.in_features, 0)
         self.forms += (PLAIN, "")
@@ -96,11 +104,11 @@ class Step:
         else:
             self.parts += (held["weight_scale"], None, None, None)
             if row is not FORMATS[layer.recipe]:
-                self.obstacle = f"{name} has blocks of {layer.block_size}"
+                self.refuse(f"{name} has blocks of {layer.block_size}")
             elif fixed is None and row.block[0] == 0:
-                self.obstacle = f"{name} needs one scale for all of its input"
+                self.refuse(f"{name} needs one scale for all of its input")
         if (fixed is not None or cap is not None) and not row.quantizes_input:
-            self.obstacle = f"{name} has an input scale, and its recipe has none"
+            self.refuse(f"{name} has an input scale, and its recipe has none")
         self.parts += (fixed, cap, layer._parameters["bias"])
         self.sizes += (layer.out_features, layer.in_features, 1 if activations == "int8" else 0)
         self.forms += (layer.recipe, layer._layout)
@@ -117,21 +125,21 @@ def inputs_of(step: Step, block: Any, plan: Plan) -> Arguments | None:
     """Those of `_attention_inputs`, between the hidden states and the angles."""
     attention = block._modules["self_attn"]
     norm = step.norm(block, "input_layernorm", plan.norm)
-    if plan.attention is None or type(attention) is not plan.attention.kind:
-        step.obstacle = f"self_attn is a {type(attention).__name__}"
+    if plan.attention is None or not is_a(attention, plan.attention.kind):
+        step.refuse(f"self_attn is a {type(attention).__name__}")
         return None
     # Once transformers has recorded any output, it leaves its hooks, which are idle after that.
     is_hooked = any(each.__module__ != _RECORDER for each in attention._forward_hooks.values())
     if is_hooked or attention._forward_pre_hooks or "forward" in attention.__dict__:
-        step.obstacle = "self_attn has hooks"
+        step.refuse("self_attn has hooks")
     for name in ("q_proj", "k_proj", "v_proj"):
         step.add(attention, name)
     if not plan.attention.has_head_norms:
         return step.arguments(norm, attention.head_dim, None, None, 0.0)
     q_norm, epsilon = step.norm(attention, "q_norm", plan.norm)
     k_norm, k_epsilon = step.norm(attention, "k_norm", plan.norm)
-    if epsilon != k_epsilon and not step.obstacle:
-        step.obstacle = "q_norm and k_norm differ in epsilon"
+    if epsilon != k_epsilon:
+        step.refuse("q_norm and k_norm differ in epsilon")
     return step.arguments(norm, attention.head_dim, q_norm, k_norm, epsilon)
 
 
@@ -148,7 +156,7 @@ def mlp_of(step: Step, block: Any, plan: Plan) -> Arguments | None:
         return None
     kind = type(mlp.act_fn)
     if kind not in plan.activations:
-        step.obstacle = f"act_fn is a {kind.__name__}"
+        step.refuse(f"act_fn is a {kind.__name__}")
         return None
     step.module(mlp, "act_fn", kind)
     for name in ("gate_proj", "up_proj", "down_proj"):

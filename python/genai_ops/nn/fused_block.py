@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules import module as torch_modules
 
-from genai_ops.nn.block_steps import Arguments, Plan, Step, inputs_of, mlp_of, output_of
+from genai_ops.nn.block_steps import Arguments, Plan, Step, inputs_of, is_a, mlp_of, output_of
 from genai_ops.ops.decoder import _attention_inputs, _block_output
 from genai_ops.ops.derivatives import is_differentiated
 from genai_ops.runtime import core, eager
@@ -50,20 +50,18 @@ class KeptCalls(Calls):
         self.attention_inputs, self.block_output = core._attention_inputs, core._block_output
         # An MLP that is not fused may be hundreds of experts, whose insides do not matter.
         modules = [*block.children(), *self.attention.children()]
-        modules += block.mlp.children() if type(block.mlp) is plan.mlp else ()
+        modules += block.mlp.children() if is_a(block.mlp, plan.mlp) else ()
         tables = [vars(each)[name] for each in modules for name in _TABLES]
         self.snapshot = core.Snapshot(modules, [block._modules, *map(vars, modules), *tables])
-        held: dict[int, Any] = {}
-
-        def hold(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                if id(value) not in held:
-                    held[id(value)] = self.snapshot.hold(value)
-                return held[id(value)]
-            return tuple(map(hold, value)) if isinstance(value, list | tuple) else value
-
         steps = self.inputs, self.output, self.mlp, self.both
-        self.inputs, self.output, self.mlp, self.both = hold(steps)
+        self.inputs, self.output, self.mlp, self.both = self._held(steps, {})
+
+    def _held(self, value: Any, known: dict[int, Any]) -> Any:
+        if isinstance(value, list | tuple):
+            return tuple(self._held(each, known) for each in value)
+        if isinstance(value, Tensor) and id(value) not in known:
+            known[id(value)] = self.snapshot.hold(value)
+        return known.get(id(value), value)
 
 
 def _calls(block: Any, plan: Plan, x: Tensor, angles: tuple[Tensor, ...]) -> Calls:
@@ -163,4 +161,4 @@ class FusedBlock(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FusedBlock":
         vars(self).pop(CALLS, None)  # They would keep the old tensors alive.
-        return super()._apply(fn, recurse)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]

@@ -67,26 +67,36 @@ def _instructions(code: CodeType, docstring: str | None = None) -> tuple[Any, ..
     return code.co_code, code.co_names, code.co_varnames, code.co_argcount, *constants
 
 
-def _code_of(function: Any) -> tuple[Any, ...]:
-    """With that of the functions that it calls, and of any decorator from outside transformers."""
-    wrappers = []
-    while hasattr(function, "__wrapped__"):
-        home = getattr(function, "__globals__", {}).get("__name__", "")
-        wrappers += [] if home.startswith("transformers.") else [function]
+def _is_transformers_own(function: Any) -> bool:
+    """Its decorators, and those of its `kernels` package, leave a function's result as it is."""
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith(("transformers.", "kernels."))
+
+
+def _code_of(function: Any, is_called: bool = False) -> tuple[Any, ...]:
+    """With that of the functions that it calls. Anything else is equal only to itself."""
+    if isinstance(function, nn.Module) and _is_transformers_own(type(function).forward):
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
+    while hasattr(function, "__wrapped__") and _is_transformers_own(function):
         function = function.__wrapped__
-    if not isinstance(function, FunctionType):
+    if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
         return (function,)
     names = (name for name in function.__code__.co_names if name != _EAGER)
     called = (function.__globals__.get(name) for name in names)
     return (
         _instructions(function.__code__, function.__doc__),
-        *wrappers,
-        *(_code_of(each) for each in called if callable(each) and each is not function),
+        function.__defaults__ if is_called else None,
+        *(_code_of(each, True) for each in called if callable(each) and each is not function),
     )
 
 
 def _is_like(kind: Any, known: Any) -> bool:
-    return kind.__call__ is known.__call__ and _code_of(kind.forward) == _code_of(known.forward)
+    if kind.__call__ is not known.__call__:
+        return False
+    try:
+        return _code_of(kind.forward) == _code_of(known.forward)
+    except RecursionError:  # It calls functions that call each other, which no known code does.
+        return False
 
 
 def is_a_known_block(kind: type) -> bool:
