@@ -12,6 +12,7 @@ import low_bit
 from genai_ops.nn import ExpertWeights, Fp8Linear, QuantizedLinear
 from genai_ops.nn.block_steps import Step
 from genai_ops.ops.registry import SCHEMAS
+from genai_ops.weights.packing import pack
 from support import BF16, integers, powers_of_two
 
 OPS = [op for op in SCHEMAS if not op.startswith("_")]
@@ -176,6 +177,8 @@ def _quantizers():
 
 def _layer_ops():
     layer = Fp8Linear.from_float(torch.nn.Linear(70, 5), "groupwise")
+    if layer._layout == "32x2":  # The ops that name no layout are older than this one.
+        layer.packed_weight, layer._layout = pack(layer.weight, "4x64"), "4x64"
     weight, layout = {"weight": layer.packed_weight}, {"layout": layer._layout}
     sizes = {"bias": torch.randn(5), "out_features": 5, "in_features": 70}
     linear = {"input": torch.randn(2, 3, 70), **weight, "weight_scale": layer.weight_scale}
@@ -184,8 +187,6 @@ def _layer_ops():
     gemm |= {"weight_scale": torch.rand(3, 2), **sizes, "block_n": 2, "block_k": 64}
     gemm |= {"out_dtype": torch.float32}
     halved = {"halved": layer._layout == "rows-fnuz"}
-    if layer._layout == "32x2":  # The ops that name no layout are older than this one.
-        halved["weight"] = torch.ops.genai_ops._pack_weight(layer.weight, "4x64")
     rule = {"multiplies": False, "amax_floor": 2**-9, "scale_ub": torch.ones(1)}
     blocks = {"x": torch.randn(3, 8), "dtype": None, "block_rows": 1, "block_depth": 0}
     return {

@@ -27,6 +27,8 @@ class Snapshot {
     const Tensor view = caller.tensor({tensor.ptr()}, "tensor");
     const nb::object storage = call_method(tensor, torch.untyped_storage);
     memory_.push_back({tensor, storage, view.data(), bytes_in(storage)});
+    // People give a parameter another view of its memory, through `.data`.
+    if (!tensor.type().is(torch.tensor_type)) forms_.push_back({tensor, form_of(tensor)});
     note_lines(tensor, 3 * kLine), note_lines(storage, kLine);
     return view.fits_its_storage() ? nb::cast(HeldTensor{tensor, view}) : tensor;
   }
@@ -45,6 +47,9 @@ class Snapshot {
       for (Py_ssize_t at = 0; size && PyDict_Next(dict.ptr(), &at, &key, &value); ++item) {
         if (key != item->first.ptr() || value != item->second.ptr()) return false;
       }
+    }
+    for (const auto& [tensor, form] : forms_) {
+      if (!form_of(tensor).equal(form)) return false;
     }
     return std::ranges::all_of(memory_, [](const Memory& each) {
       return data_pointer(each.tensor) == each.data && bytes_in(each.storage) == each.bytes;
@@ -72,6 +77,11 @@ class Snapshot {
     int64_t bytes;
   };
 
+  static nb::object form_of(nb::handle tensor) {
+    return nb::make_tuple(nb::getattr(tensor, torch.dtype), nb::getattr(tensor, torch.shape),
+                          call_method(tensor, torch.stride));
+  }
+
   static int64_t bytes_in(nb::handle storage) {
     return nb::cast<int64_t>(call_method(storage, torch.nbytes));
   }
@@ -93,7 +103,7 @@ class Snapshot {
   }
 
   std::vector<const void*> lines_;
-  std::vector<Pair> types_, items_;
+  std::vector<Pair> types_, items_, forms_;
   std::vector<std::pair<nb::object, Py_ssize_t>> dicts_;
   std::vector<Memory> memory_;
 };

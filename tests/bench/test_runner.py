@@ -20,6 +20,7 @@ import genai_ops
 from genai_ops.bench import (
     devices,
     figures,
+    gemm_cases,
     gpu_runtimes,
     low_bit_cases,
     machine,
@@ -96,6 +97,7 @@ def test_a_wrong_result_is_not_timed(bench, monkeypatch, capsys):
 
 def test_a_peer_that_is_absent_wrong_or_something_else_is_shown_up(bench, monkeypatch, capsys):
     monkeypatch.setattr(peers, "_PEERS", [])
+    monkeypatch.setattr(gemm_cases, "eight_bit_peers", lambda *_: {})
     peers.peer("missing")(lambda o: peers.library("no_such_module", "no-such-package"))
     peers.peer("wrong")(lambda o: lambda: torch.zeros(3, 160))
     peers.peer("said to be FP8")(lambda o: lambda: o.x.bf16.float() @ o.w.bf16.float().T)

@@ -38,12 +38,16 @@ every_call = pytest.mark.parametrize(
 )
 
 
+def skip_if_refused(op, backend):
+    if op in ONLY_ON_A_CPU and not backend.startswith("cpu"):
+        pytest.skip("test_decoder.py checks that a GPU refuses it")
+
+
 @every_call
 @pytest.mark.slow_when_sanitized
 @pytest.mark.in_turn
 def test_opcheck(backend, op, options):
-    if op in ONLY_ON_A_CPU and backend != "cpu":
-        pytest.skip("test_decoder.py checks that it is refused")
+    skip_if_refused(op, backend)
     arguments = sample(op) | options
     checks = ["test_faketensor", "test_aot_dispatch_dynamic"]
     # The schema check compares inputs with allclose, which has no FP8. The next test stands in.
@@ -98,6 +102,7 @@ def test_a_forward_mode_derivative_is_refused(op, options):
 
 @every_call
 def test_only_what_the_schema_marks_is_written_or_returned(backend, op, options):
+    skip_if_refused(op, backend)
     overload, arguments = getattr(torch.ops.genai_ops, op).default, sample(op) | options
     marked = written_by(op)
     if op == "_tbe_lookup":  # It writes only to repair, which test_tbe_bounds.py covers.

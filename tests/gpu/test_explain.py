@@ -94,8 +94,10 @@ def test_the_cpus_kernels():
         "tile",
     ]
     assert explain("Fp8Linear", (16, 4096, 4096), "amx").kernel == "stream"
-    assert explain("Fp8Linear", (1, 64, 64)).steps == ("dot",)
-    assert explain("Fp8Linear-tensorwise", (1, 64, 64)).steps == ("quantize", "dot")
+    assert explain("Fp8Linear", (1, 64, 64), "avx512bf16-zen").steps == ("panel",)
+    assert explain("Fp8Linear-tensorwise", (1, 64, 64), "avx512").steps == ("quantize", "dot")
+    int8 = [explain("QuantizedLinear-int8", (m, 4096, 4096), "amx").kernel for m in (4, 5)]
+    assert int8 == ["panel", "panel in bands"]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import genai_ops
 from genai_ops import explain, fused_moe
 from genai_ops._backends import use_kernel
 from genai_ops.explaining.moe_calls import MOE_LAYERS
+from genai_ops.weights.packing import pack
 from simulated import last_blocks, units_run
 from support import BF16, assert_same, guarded, integers
 
@@ -72,6 +73,9 @@ def test_a_cpus_layout_is_read_in_place(gpu, recipe):
     with genai_ops.use_backend("cpu"):
         gate_up, down = layer_of(recipe, 2, 32, 96)
     x, chosen, weights = routed(3, 96, 2, 2)
+    check_moe(x, gate_up, down, chosen, weights)
+    for each in (gate_up, down) if recipe == "int8" else ():  # Wide panels are unpacked first.
+        each.packed_weight, each._layout = pack(each.weight, "4x64"), "4x64"
     units_run(gpu[1])
     fused_moe(x, gate_up, down, chosen, weights)
     assert units_run(gpu[1]) == {"moe_gemm", "moe_rows"}

@@ -1,8 +1,8 @@
 """`accelerate` changes a model's speed, and nothing else that a caller can see."""
 
 import copy
+import functools
 import gc
-import inspect
 import logging
 import pickle
 import weakref
@@ -11,6 +11,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers
+from torch.nn.utils import parametrize
 from transformers.models.llama import modeling_llama
 
 import genai_ops
@@ -143,15 +144,84 @@ def test_a_model_that_was_not_accelerated_and_one_that_is_no_module():
         genai_ops.accelerate("model")
 
 
-@pytest.mark.parametrize("family", ["Ministral", "Qwen2"], ids=["by its code", "by running it"])
-def test_a_function_that_the_code_calls_counts_as_its_code(monkeypatch, family):
-    assert not genai_ops.unfused_blocks(pair(family, head_dim=16)[1])
-    home = inspect.getmodule(getattr(transformers, f"{family}Model"))
-    monkeypatch.setattr(home, "rotate_half", lambda x: x.flip(-1))
-    monkeypatch.setattr(known_blocks, "_trusted_models", known_blocks._trusted_models.__wrapped__)
-    plain, fused = pair(family, head_dim=16)
-    assert f"self_attn is a {family}Attention" in genai_ops.unfused_blocks(fused)["model.layers.0"]
+def halved(function):
+    return lambda *arguments, **options: function(*arguments, **options) / 2
+
+
+@pytest.mark.parametrize("is_checked_anew", [False, True], ids=["after its check", "before"])
+@pytest.mark.parametrize(
+    ("owner", "name", "reason"),
+    [
+        (modeling_llama, "rotate_half", "self_attn is a LlamaAttention"),
+        (modeling_llama.LlamaMLP, "forward", "mlp is a LlamaMLP"),
+        (modeling_llama.LlamaDecoderLayer, "forward", "LlamaDecoderLayer is not recognised"),
+    ],
+)
+def test_a_known_model_that_has_been_patched(monkeypatch, owner, name, reason, is_checked_anew):
+    assert not genai_ops.unfused_blocks(pair()[1])
+    monkeypatch.setattr(owner, name, halved(getattr(owner, name)))
+    if is_checked_anew:
+        fresh = functools.cache(known_blocks._trusted_models.__wrapped__)
+        monkeypatch.setattr(known_blocks, "_trusted_models", fresh)
+    plain, fused = pair()
+    assert reason in genai_ops.unfused_blocks(fused)["model.layers.0"]
     assert_alike(fused(IDS).logits, plain(IDS).logits)
+
+
+def test_a_block_with_its_own_forward_keeps_its_class():
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    plain, _ = pair()
+    block = add_hook_to_module(plain.model.layers[0], ModelHook())
+    reasons = genai_ops.unfused_blocks(genai_ops.accelerate(plain))
+    assert reasons == {"model.layers.0": "its forward has been replaced"}
+    assert type(block) is modeling_llama.LlamaDecoderLayer
+
+
+def narrower(block):
+    for layer, dim in ((block.mlp.gate_proj, 0), (block.mlp.up_proj, 0), (block.mlp.down_proj, 1)):
+        layer.weight.data = layer.weight.data.narrow(dim, 0, 16)
+
+
+def transposed(block):
+    block.self_attn.o_proj.weight.data = block.self_attn.o_proj.weight.data.T
+
+
+def parametrized(block):
+    parametrize.register_parametrization(block.input_layernorm, "weight", torch.nn.Tanh())
+
+
+@pytest.mark.parametrize("change", [narrower, transposed, parametrized])
+@torch.no_grad()
+def test_a_parameter_in_another_form(change):
+    plain, fused = pair(recipe=None)
+    before = fused(IDS).logits
+    for model in (plain, fused):
+        change(model.model.layers[0])
+    for model in (fused, copy.deepcopy(fused)):
+        assert_alike(after := model(IDS).logits, plain(IDS).logits)
+    assert (after - before).float().norm() > 0.1 * before.float().norm()
+
+
+def test_codes_of_another_fp8_type():
+    plain, fused = pair()
+    for model in (plain, fused):
+        layer = model.model.layers[0].self_attn.q_proj
+        codes, scale = genai_ops.to_fnuz(layer.weight, layer.weight_scale)
+        layer.load_state_dict({"weight": codes, "weight_scale": scale})
+    assert "q_proj holds torch.float8_e4m3fnuz" in str(genai_ops.unfused_blocks(fused))
+    assert_alike(fused(IDS).logits, plain(IDS).logits)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap():
+    plain, fused = pair(recipe=None, attn_implementation="eager")
+    x, angles = torch.randn(3, 1, 4, 64).to(BF16), tuple(torch.randn(2, 1, 4, 16).to(BF16))
+    ours, theirs = (
+        torch.vmap(functools.partial(each.model.layers[0], position_embeddings=angles))(x)
+        for each in (fused, plain)
+    )
+    assert_same(ours, theirs)
 
 
 def test_a_subclass_with_other_code_is_left_alone():

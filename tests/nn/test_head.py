@@ -102,6 +102,37 @@ def test_a_checkpoint_brings_it_back(tmp_path, family, tied, recipe):
     assert_same(by_others.lm_head.weight.detach(), model.lm_head.dequantize(BF16))
 
 
+def test_the_base_model_saves_its_embedding(tmp_path):
+    model = headed(recipe=None)
+    model.model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModel.from_pretrained(tmp_path)
+    assert_same(loaded.embed_tokens.weight.detach(), model.lm_head.dequantize(BF16))
+
+
+def test_a_checkpoint_with_only_its_head_quantized_takes_a_recipe(tmp_path):
+    (model := headed(recipe=None)).save_pretrained(tmp_path)
+    ours = genai_ops.load_model(tmp_path, recipe="int8").state_dict()
+    assert_same(
+        list(ours.values()), list(genai_ops.quantize_model(model, "int8").state_dict().values())
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize("trained", ["embed_tokens", "prompt_encoder"])
+def test_peft_finds_the_embedding(trained):
+    import peft
+
+    configs = {
+        "embed_tokens": peft.LoraConfig(target_modules=["q_proj"], modules_to_save=[trained]),
+        "prompt_encoder": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    }
+    model = peft.get_peft_model(headed(), configs[trained])
+    model(IDS, labels=IDS).loss.backward()
+    (gradient,) = [each.grad for name, each in model.named_parameters() if trained in name]
+    assert gradient.any()
+    assert any(isinstance(each, TiedEmbedding) for each in model.modules())
+
+
 def test_load_model_offers_it(tmp_path):
     tiny(tie_word_embeddings=True).save_pretrained(tmp_path)
     model = genai_ops.load_model(tmp_path, recipe="int8", quantize_head=True)

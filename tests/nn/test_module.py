@@ -231,9 +231,10 @@ def test_loading_never_mixes_two_layers(layer, x, dtype):
 
 def test_the_layout_that_exported_programs_hold():
     layer = Fp8Linear.from_float(nn.Linear(70, 9))
-    expected = torch.zeros(3, 2, 4, 64, dtype=torch.uint8)
+    rows, depth = map(int, layer._layout.split("x"))
+    expected = torch.zeros(-(-9 // rows), -(-70 // depth), rows, depth, dtype=torch.uint8)
     n, k = torch.meshgrid(torch.arange(9), torch.arange(70), indexing="ij")
-    expected[n // 4, k // 64, n % 4, k % 64] = layer.weight.view(torch.uint8)
+    expected[n // rows, k // depth, n % rows, k % depth] = layer.weight.view(torch.uint8)
     assert_same(layer.packed_weight.view(torch.uint8), expected)
 
 

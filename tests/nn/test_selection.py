@@ -59,11 +59,11 @@ def test_a_skip_that_frees_the_head_warns():
 
 
 def test_one_line_says_what_was_converted(caplog, capsys, monkeypatch):
-    line = "genai_ops: quantized 14 layers, from 272.0 KiB to 76.0 KiB; 1 left float"
-    quantize_model(tiny())
+    line = "genai_ops: quantized 14 layers, from 320.0 KiB to 84.5 KiB; 1 left float"
+    quantize_model(tiny(intermediate_size=128))  # No layout pads these sizes.
     assert [each.message.startswith(line) for each in caplog.records] == [True]
     monkeypatch.setattr(logging.root, "handlers", [])
-    quantize_model(tiny())
+    quantize_model(tiny(intermediate_size=128))
     assert capsys.readouterr().err.startswith(line)
 
 

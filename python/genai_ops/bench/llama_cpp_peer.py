@@ -23,9 +23,19 @@ def _library() -> Any:
     llama = library("llama_cpp", "llama-cpp-python")
     llama.llama_log_set(_SILENCE, None)
     llama.llama_backend_init()
-    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if has_avx2 and b"AVX2 = 1" not in llama.llama_print_system_info():
-        raise NotMeasured("it was built without this CPU's instructions; build it from source")
+    capability, built_with = (
+        torch.backends.cpu.get_cpu_capability(),
+        llama.llama_print_system_info(),
+    )
+    needed = {
+        "AVX2": capability in ("AVX2", "AVX512"),
+        "AVX512": capability == "AVX512",
+        "AVX512_VNNI": capability == "AVX512" and torch.cpu._is_vnni_supported(),
+        "AMX_INT8": torch.cpu._is_amx_tile_supported(),
+    }
+    for name, is_needed in needed.items():
+        if is_needed and f" {name} = 1".encode() not in built_with:
+            raise NotMeasured(f"it was built without {name}, which this CPU has; build it here")
     return llama
 
 
@@ -85,13 +95,14 @@ class Sequence:
     def __init__(self, model: Any, name: str, file_type: str, length: int) -> None:
         llama = self._llama = _library()
         path = _quantized_file(llama, model, name, file_type)
-        weights = llama.llama_model_load_from_file(
-            os.fsencode(path), llama.llama_model_default_params()
-        )
+        placement = llama.llama_model_default_params()
+        placement.n_gpu_layers = 0
+        weights = llama.llama_model_load_from_file(os.fsencode(path), placement)
         if not weights:
             raise NotMeasured(f"it could not load {path}; delete that file")
         weakref.finalize(self, llama.llama_model_free, weights)
         options = llama.llama_context_default_params()
+        options.op_offload = False
         options.n_ctx = options.n_batch = length
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
         self._context = llama.llama_init_from_model(weights, options)

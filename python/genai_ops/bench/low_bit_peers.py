@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import genai_ops
-from genai_ops.bench.case import Run
+from genai_ops.bench.case import NotMeasured, Run
 from genai_ops.bench.operands import Operands
 from genai_ops.bench.peers import library
 
@@ -108,6 +108,8 @@ def _openvino_int8(precision: str, o: Operands) -> Run:
 
 
 def _torch_int8_weights(o: Operands) -> Run:
+    if o.shape.k % 16:  # It would read past each row.
+        raise NotMeasured(f"K is {o.shape.k}, but must be a multiple of 16")
     codes, scale = _in_int8(o.w.bf16)
     scales = scale.flatten().bfloat16()
     return o.cold(lambda w: torch.ops.aten._weight_int8pack_mm(o.x.bf16, w, scales), codes)

@@ -67,6 +67,9 @@ def _races(thread_counts: list[int]) -> Iterator[Work]:
         for task, against, least in rows:
             op = f"{task}-{size}-{recipe}"
             yield Work(op, default_shapes(op)[0], max(thread_counts), against=against, target=least)
+        if recipe != "int8":  # Attention is then a larger part.
+            op = f"decoding-{size}-{recipe}"
+            yield Work(op, Shape(1, 1, 512), max(thread_counts), against=llama_cpp_peer.NAME)
 
 
 def _gemms(thread_counts: list[int]) -> Iterator[Work]:

@@ -11,7 +11,8 @@ from genai_ops.checkpoints.save import save_model
 from genai_ops.nn import QuantizedExperts, QuantizedLinear
 from genai_ops.nn.calibration import Batches
 from genai_ops.nn.convert import is_quantized, quantized_elements, replace_layers
-from genai_ops.nn.head import TiedEmbedding, replace_head
+from genai_ops.nn.embedding import TiedEmbedding
+from genai_ops.nn.head import replace_head
 
 Model = TypeVar("Model", bound=nn.Module)
 

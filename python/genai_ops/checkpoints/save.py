@@ -18,10 +18,11 @@ from genai_ops.checkpoints.schemes import CAP_KEY, FLOATS_KEY, HEAD_KEY, remove_
 from genai_ops.checkpoints.shards import DEFAULT_SHARD_BYTES, Spec, write_shards
 from genai_ops.checkpoints.stacks import BLOCKS, SCALES
 from genai_ops.nn.convert import is_quantized, is_sharded
+from genai_ops.nn.embedding import TiedEmbedding
 from genai_ops.nn.expert_kinds import Kind
 from genai_ops.nn.expert_weights import ExpertWeights
 from genai_ops.nn.experts import PROJECTIONS, QuantizedExperts, is_fused_experts
-from genai_ops.nn.head import QuantizedHead, TiedEmbedding
+from genai_ops.nn.head import QuantizedHead
 from genai_ops.nn.linear import QuantizedLinear
 from genai_ops.runtime.tensors import require_dense
 from genai_ops.weights.recipes import FORMATS, INPUT_SCALES, QuantizedWeight, quantize_weight

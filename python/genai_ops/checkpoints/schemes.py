@@ -172,5 +172,7 @@ def stored_as_floats(folder: Path, model: Any) -> dict[str, tuple[str, float | N
 
 
 def require_float(folder: Path) -> None:
-    if read(folder) is not None:
+    whole = read_json(path := folder / "config.json")
+    whole.pop(HEAD_KEY, None)  # That head is stored as floats, like the rest.
+    if of_config(path, whole, files_in(folder)) is not None:
         raise BadFileError(f"{folder / 'config.json'}: it is quantized already")

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from genai_ops.checkpoints.models import refuse_to_merge
-from genai_ops.nn import QuantizedExperts, QuantizedLinear
+from genai_ops.nn import QuantizedExperts, QuantizedLinear, TiedEmbedding
 from genai_ops.nn.convert import is_sharded
 
 # The others read the base's weight, or rewrite it.
@@ -46,6 +46,8 @@ def widened(module: nn.Module) -> nn.Module:
     """With a float layer for each quantized one, so that `modules_to_save` can train them."""
     if isinstance(module, QuantizedExperts):
         raise ValueError("modules_to_save takes in quantized experts; put 'experts' in skip")
+    if isinstance(module, TiedEmbedding):
+        return module.widened()
     if not isinstance(module, QuantizedLinear):
         for name, child in module.named_children():
             setattr(module, name, widened(child))

@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 
 from genai_ops.compat.imports import when_imported
-from genai_ops.nn import QuantizedExperts, QuantizedLinear
+from genai_ops.nn import QuantizedExperts, QuantizedLinear, TiedEmbedding
 from genai_ops.nn.convert import is_quantized
 from genai_ops.nn.experts import PROJECTIONS
 
@@ -26,6 +26,7 @@ def support_peft() -> None:
 
 def _extend_peft() -> None:
     try:
+        from peft import PeftModel
         from peft.tuners import tuners_utils
         from peft.tuners.lora import model as lora
         from peft.utils import ModulesToSaveWrapper
@@ -35,7 +36,7 @@ def _extend_peft() -> None:
 
         dispatch, include = lora.dispatch_default, tuners_utils._maybe_include_all_linear_layers
         convert = conversion.convert_peft_config_for_transformers
-        update = ModulesToSaveWrapper.update
+        update, set_up_prompts = ModulesToSaveWrapper.update, PeftModel._setup_prompt_encoder
     except (ImportError, AttributeError) as error:
         warnings.warn(f"genai_ops cannot add its layers to this PEFT: {error}", stacklevel=1)
         return
@@ -67,6 +68,22 @@ def _extend_peft() -> None:
             wrapper.modules_to_save[adapter_name] = widened(copy.deepcopy(wrapper.original_module))
         return update(wrapper, adapter_name, **options)
 
+    @functools.wraps(set_up_prompts)
+    def set_up_prompt_encoder(model: Any, *args: Any, **options: Any) -> Any:
+        """PEFT finds the embedding by its parameter, which a tied one lacks."""
+        base = model.base_model
+        tied = {name: x for name, x in base.named_modules() if isinstance(x, TiedEmbedding)}
+        with ExitStack() as undo:
+            for name, embedding in tied.items():
+                undo.callback(base.set_submodule, name, embedding)
+                base.set_submodule(name, embedding.widened())
+            result = set_up_prompts(model, *args, **options)
+            found = [name for name in tied if base.get_submodule(name) is model.word_embeddings]
+        if found:
+            model.word_embeddings = tied[found[0]]
+        return result
+
+    PeftModel._setup_prompt_encoder = set_up_prompt_encoder
     ModulesToSaveWrapper.update = update_modules_to_save
     lora.dispatch_default = dispatch_default
     tuners_utils._maybe_include_all_linear_layers = include_all_linear_layers

@@ -10,7 +10,7 @@ from torch import nn
 from genai_ops.nn.block_steps import Step, inputs_of, mlp_of, output_of
 from genai_ops.nn.convert import say
 from genai_ops.nn.fused_block import CALLS, PLAN, FusedBlock
-from genai_ops.nn.known_blocks import is_a_known_block, plan_for
+from genai_ops.nn.known_blocks import plan_for
 
 Model = TypeVar("Model", bound=nn.Module)
 _STEPS = ("attention", "MLP")
@@ -26,8 +26,7 @@ class _Accelerated(FusedBlock):
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if is_a_known_block(_own_class(self)):
-            vars(self)[PLAN] = plan_for(self)
+        vars(self)[PLAN] = plan_for(self, _own_class(self))
 
 
 @cache
@@ -60,14 +59,14 @@ def _blocks(caller: str, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 def _obstacles(block: Any) -> dict[str, str]:
     """For each step, why it cannot be fused as the block is now, or ""."""
-    if not is_a_known_block(_own_class(block)):
+    if (plan := plan_for(block, _own_class(block))) is None:
         return dict.fromkeys(_STEPS, f"the code of {type(block).__name__} is not recognised")
     if "forward" in vars(block):
         return dict.fromkeys(_STEPS, "its forward has been replaced")
     first = next(block.parameters(), None)
     if first is not None and not first.is_cpu:
         return dict.fromkeys(_STEPS, f"it is on {first.device}, and only a CPU has fused kernels")
-    plan, dtype = plan_for(block), torch.float32 if first is None else _dtype_of(block, first)
+    dtype = torch.float32 if first is None else _dtype_of(block, first)
     attention, mlp = Step(dtype), Step(dtype)
     inputs_of(attention, block, plan)
     if not attention.obstacle:
@@ -101,9 +100,10 @@ def accelerate(model: Model) -> Model:
         clear = sum(not why for why in _obstacles(block).values())
         count, whole, partly = count + 1, whole + (clear == 2), partly + (clear == 1)
         # An adapter or a hook may be taken away later, so every recognised block gets a plan.
-        if is_a_known_block(_own_class(block)) and (plan := plan_for(block)).norm:
-            if not isinstance(block, _Accelerated):
-                block.__class__ = _accelerated_class(_own_class(block))
+        plan = None if "forward" in vars(block) else plan_for(block, _own_class(block))
+        if plan and plan.norm:
+            block.__class__ = _accelerated_class(_own_class(block))
+        if isinstance(block, _Accelerated):
             vars(block).update({PLAN: plan, CALLS: None})
     line = f"genai_ops: fused {whole} of {count} blocks" + f", and half of {partly}" * bool(partly)
     say(line + " (see genai_ops.unfused_blocks)" * (whole < count))
@@ -114,7 +114,7 @@ def unfused_blocks(model: nn.Module) -> dict[str, str]:
     """The name of each block that does not run wholly fused, and why."""
     reasons = {
         name: _as_a_reason(_obstacles(block))
-        or ("" if PLAN in vars(block) else "nothing has called accelerate on it")
+        or ("" if vars(block).get(PLAN) else "nothing has called accelerate on it")
         for name, block in _blocks("unfused_blocks", model)
     }
     return {name: reason for name, reason in reasons.items() if reason}

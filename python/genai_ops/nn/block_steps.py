@@ -55,20 +55,22 @@ class Step:
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
 
-    def module(self, owner: nn.Module, name: str, kind: type | None) -> Any:
+    def module(self, owner: nn.Module, name: str, kind: type | None, *parameters: str) -> Any:
         """The child, if the step can do without calling it."""
         child: Any = owner._modules[name]
         if not is_a(child, kind):
             self.refuse(f"{name} is a {type(child).__name__}")
         elif child._forward_hooks or child._forward_pre_hooks or "forward" in child.__dict__:
             self.refuse(f"{name} has hooks")
+        elif not all(each in child._parameters for each in parameters):
+            self.refuse(f"{name} does not hold {' and '.join(parameters)} as parameters")
         else:
             return child
         return None
 
     def norm(self, owner: nn.Module, name: str, kind: type | None) -> tuple[Any, float]:
         """Its weight and its epsilon."""
-        if (norm := self.module(owner, name, kind)) is None:
+        if (norm := self.module(owner, name, kind, "weight")) is None:
             return None, 0.0
         weight = norm._parameters["weight"]
         if weight.dtype is not self.dtype:
@@ -78,8 +80,10 @@ class Step:
     def add(self, owner: nn.Module, name: str) -> None:
         kind = type(owner._modules[name])
         if kind is nn.Linear:
-            self._add_floats(name, self.module(owner, name, kind))
-        elif layer := self.module(owner, name, kind if kind is Fp8Linear else QuantizedLinear):
+            self._add_floats(name, self.module(owner, name, kind, "weight", "bias"))
+        elif layer := self.module(
+            owner, name, kind if kind is Fp8Linear else QuantizedLinear, "bias"
+        ):
             self._add_codes(name, layer)
 
     def _add_floats(self, name: str, layer: Any) -> None:
@@ -91,7 +95,7 @@ class Step:
         elif type(weight) is not nn.Parameter and not torch.compiler.is_compiling():
             self.refuse(f"{name} has a {type(weight).__name__} for its weight")
         self.parts += (weight, *_NO_PARTS, layer._parameters["bias"])
-        self.sizes += (layer.out_features, layer.in_features, 0)
+        self.sizes += (weight.shape[0], weight.shape[-1], 0)
         self.forms += (PLAIN, "")
 
     def _add_codes(self, name: str, layer: Any) -> None:
@@ -105,6 +109,8 @@ class Step:
             self.parts += (held["weight_scale"], None, None, None)
             if row is not FORMATS[layer.recipe]:
                 self.refuse(f"{name} has blocks of {layer.block_size}")
+            elif layer._weight_dtype is not row.element:
+                self.refuse(f"{name} holds {layer._weight_dtype}")
             elif fixed is None and row.block[0] == 0:
                 self.refuse(f"{name} needs one scale for all of its input")
         if (fixed is not None or cap is not None) and not row.quantizes_input:

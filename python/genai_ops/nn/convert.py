@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from genai_ops.nn.calibration import Batches, check_calibration, input_moments, input_scales
+from genai_ops.nn.embedding import TiedEmbedding
 from genai_ops.nn.expert_weights import ExpertWeights
 from genai_ops.nn.experts import QuantizedExperts, experts_type, is_fused_experts
 from genai_ops.nn.floats import is_conv1d, is_linear, matrix_of
@@ -129,7 +130,8 @@ def standing_in(layer: Layer, floats: Any, bias: Any) -> Layer:
 
 
 def is_quantized(module: nn.Module) -> bool:
-    return any(isinstance(child, QuantizedLinear | QuantizedExperts) for child in module.modules())
+    kinds = QuantizedLinear, QuantizedExperts, TiedEmbedding
+    return any(isinstance(child, kinds) for child in module.modules())
 
 
 def set_activations(caller: str, model: nn.Module, activations: str) -> None:

@@ -119,7 +119,8 @@ def _attended(
 
 def _can_fuse(x: Tensor) -> bool:
     is_watched = torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks
-    return is_on_the_cpu_backend(x) and not is_watched and not torch.is_autocast_enabled("cpu")
+    is_changed = torch.is_autocast_enabled("cpu") or eager.is_transformed()
+    return is_on_the_cpu_backend(x) and not is_watched and not is_changed
 
 
 class FusedBlock(nn.Module):

@@ -1,12 +1,12 @@
-"""A language model's output head in INT8, and an embedding that shares its weight."""
+"""A language model's output head in INT8."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from genai_ops.nn.convert import check_layer, standing_in
+from genai_ops.nn.embedding import TiedEmbedding
 from genai_ops.nn.floats import is_plain
 from genai_ops.nn.linear import QuantizedLinear
 from genai_ops.nn.readers import weight_readers
@@ -24,6 +24,8 @@ class QuantizedHead(QuantizedLinear):
     rounds to INT8, and what that leaves over. The weight is read once for both.
     """
 
+    _recipes = (RECIPE,)
+
     def forward(self, input: Tensor) -> Tensor:
         x = self._rows_of(input)
         if torch.compiler.is_compiling() or len(x) <= _ROWS_AT_ONCE:
@@ -39,35 +41,6 @@ class QuantizedHead(QuantizedLinear):
         both = self._product(torch.stack([rounded, rows - rounded]), None)
         y = both[0] + both[1]
         return (y if self.bias is None else y + self.bias).to(x.dtype)
-
-
-class TiedEmbedding(nn.Module):
-    """Looks rows up in a `QuantizedHead`'s weight. It has nothing of its own in a state dict."""
-
-    head: QuantizedHead
-
-    def __init__(self, head: QuantizedHead, padding_idx: int | None = None) -> None:
-        super().__init__()
-        vars(self)["head"] = head  # As a child, it would be moved and saved twice.
-        self.num_embeddings, self.embedding_dim = head.out_features, head.in_features
-        self.padding_idx = padding_idx
-
-    @property
-    def weight(self) -> Tensor:
-        """A dequantized copy."""
-        return self.head.dequantize(self.head.float_dtype or torch.float32)
-
-    def forward(self, input: Tensor) -> Tensor:
-        packed = self.head.packed_weight
-        scales = F.embedding(input, self.head.weight_scale)  # This refuses an unknown token.
-        if packed.dim() == 2:
-            codes = packed[input]
-        else:  # [tiles along N, tiles along K, rows, depth], as in core/layouts.h.
-            codes = packed[input // packed.shape[2], :, input % packed.shape[2]].flatten(-2)
-        return (codes[..., : self.embedding_dim] * scales).to(self.head.float_dtype)
-
-    def extra_repr(self) -> str:
-        return f"{self.num_embeddings}, {self.embedding_dim}"
 
 
 def replace_head(caller: str, model: Any) -> None:

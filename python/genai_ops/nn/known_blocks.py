@@ -90,34 +90,44 @@ def _code_of(function: Any, is_called: bool = False) -> tuple[Any, ...]:
     )
 
 
-def _is_like(kind: Any, known: Any) -> bool:
-    if kind.__call__ is not known.__call__:
-        return False
+def _code_of_class(kind: Any) -> tuple[Any, ...]:
     try:
-        return _code_of(kind.forward) == _code_of(known.forward)
+        return kind.__call__, _code_of(kind.forward)
     except RecursionError:  # It calls functions that call each other, which no known code does.
-        return False
+        return (kind,)
 
 
-def is_a_known_block(kind: type) -> bool:
-    return _is_like(kind, _MODELS[0].part("DecoderLayer"))
+class _Known(NamedTuple):
+    """A model, and the code that each of its classes had when it was checked."""
+
+    model: _Model
+    code: dict[str, tuple[Any, ...]]
+
+    @classmethod
+    def as_it_is(cls, model: _Model) -> "_Known":
+        parts = "DecoderLayer", "Attention", "MLP", "RMSNorm"
+        return cls(model, {part: _code_of_class(model.part(part)) for part in parts})
 
 
-def _plan(block: Any, models: tuple[_Model, ...]) -> Plan:
+def _models_like(kind: type, part: str, among: tuple[_Known, ...]) -> list[_Model]:
+    code = _code_of_class(kind)
+    return [each.model for each in among if each.code[part] == code]
+
+
+def _plan(block: Any, among: tuple[_Known, ...]) -> Plan:
     from transformers.activations import ACT2FN
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     norm, kind, mlp = map(type, (block.input_layernorm, block.self_attn, block.mlp))
     attention = None
-    for model in models:
-        if _is_like(kind, model.part("Attention")):
-            names = inspect.unwrap(kind.forward).__globals__  # type: ignore[attr-defined]
-            functions = names["ALL_ATTENTION_FUNCTIONS"], names[_EAGER], sdpa_attention_forward
-            attention = Attention(kind, model.has_head_norms, model.options, *functions)
+    for model in _models_like(kind, "Attention", among):
+        names = inspect.unwrap(kind.forward).__globals__  # type: ignore[attr-defined]
+        functions = names["ALL_ATTENTION_FUNCTIONS"], names[_EAGER], sdpa_attention_forward
+        attention = Attention(kind, model.has_head_norms, model.options, *functions)
     return Plan(
-        norm if any(_is_like(norm, each.part("RMSNorm")) for each in models) else None,
+        norm if _models_like(norm, "RMSNorm", among) else None,
         attention,
-        mlp if any(_is_like(mlp, each.part("MLP")) for each in models) else None,
+        mlp if _models_like(mlp, "MLP", among) else None,
         {type(ACT2FN[theirs]): ours for theirs, ours in _ACTIVATIONS.items()},
     )
 
@@ -134,7 +144,7 @@ def _agrees_with_its_fused_form(model: _Model) -> bool:
         each.normal_(1, 0.3) if each.dim() == 1 else each.normal_(0, 0.15)
     fused = copy.deepcopy(block)
     fused.__class__ = type("Fused", (FusedBlock, type(block)), {})
-    vars(fused)[PLAN] = _plan(fused, (model,))
+    vars(fused)[PLAN] = _plan(fused, (_Known.as_it_is(model),))
     caches = DynamicCache(), DynamicCache()
     for length in (5, 1):
         x, cos, sin = (torch.randn(2, length, size).bfloat16() for size in (64, 16, 16))
@@ -148,7 +158,7 @@ def _agrees_with_its_fused_form(model: _Model) -> bool:
 
 
 @cache
-def _trusted_models() -> tuple[_Model, ...]:
+def _trusted_models() -> tuple[_Known, ...]:
     def is_trusted(model: _Model) -> bool:
         try:
             return _agrees_with_its_fused_form(model)
@@ -167,9 +177,10 @@ def _trusted_models() -> tuple[_Model, ...]:
         use_backend("cpu"),
     ):
         torch.default_generator.manual_seed(0)
-        return tuple(filter(is_trusted, _MODELS))
+        return tuple(map(_Known.as_it_is, filter(is_trusted, _MODELS)))
 
 
-def plan_for(block: nn.Module) -> Plan:
-    """Of a block whose own code is known."""
-    return _plan(block, _trusted_models())
+def plan_for(block: nn.Module, kind: type) -> Plan | None:
+    """None unless the code of `kind`, which is the block's own class, is recognised."""
+    among = _trusted_models()
+    return _plan(block, among) if _models_like(kind, "DecoderLayer", among) else None

@@ -32,6 +32,11 @@ def are_plain_buffers(tensors: Sequence[Tensor | None]) -> bool:
     return True
 
 
+def is_transformed() -> bool:
+    """Whether `torch.func` or `torch.jit.trace` is at work."""
+    return not is_dynamo_compiling() and bool(_in_transform() or _in_jit_trace())
+
+
 def are_unobserved(*tensors: Tensor | None) -> bool:
     """Whether the dispatcher would do nothing but hand these tensors to our kernel."""
     if is_dynamo_compiling() or _in_dispatch_mode() or _in_function_mode():
