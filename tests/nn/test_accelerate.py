@@ -299,6 +299,15 @@ def test_recorded_outputs_cost_only_the_calls_that_ask_for_them(counted):
     assert counted(fused, output_hidden_states=True)[1] == FUSED
 
 
+@torch.no_grad()
+def test_another_attention_function_takes_effect(monkeypatch):
+    _, fused = pair()
+    fused(IDS)
+    fused.set_attn_implementation("eager")
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    assert fused(IDS).logits.isfinite().all()
+
+
 def test_state_dicts_copies_and_checkpoints(counted, tmp_path):
     plain, fused = pair(recipe="int4")
     expected, _ = counted(fused)

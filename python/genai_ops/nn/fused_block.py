@@ -34,6 +34,7 @@ class Calls:
         self.attention_inputs: Callable[..., Any] = _attention_inputs
         self.block_output: Callable[..., Tensor] = _block_output
         self.inputs = inputs_of(Step(dtype), block, plan)
+        self.implementation = self.inputs and self.attention.config._attn_implementation
         self.output = self.inputs and output_of(Step(dtype), block)
         self.mlp = mlp_of(Step(dtype), block, plan)
         self.both: Arguments = ()
@@ -52,6 +53,7 @@ class KeptCalls(Calls):
         modules = [*block.children(), *self.attention.children()]
         modules += block.mlp.children() if is_a(block.mlp, plan.mlp) else ()
         tables = [vars(each)[name] for each in modules for name in _TABLES]
+        tables += [vars(self.attention.config)] if self.inputs else ()
         self.snapshot = core.Snapshot(modules, [block._modules, *map(vars, modules), *tables])
         steps = self.inputs, self.output, self.mlp, self.both
         self.inputs, self.output, self.mlp, self.both = self._held(steps, {})
@@ -101,7 +103,7 @@ def _attended(
     if cache is not None:
         k, v = cache.update(k, v, attention.layer_idx, kwargs=options)
     known = plan.attention
-    attend = known.functions.get_interface(config._attn_implementation, known.eager)
+    attend = known.functions.get_interface(calls.implementation, known.eager)
     if (
         attend is known.sdpa
         and shape[1] == 1
