@@ -84,7 +84,7 @@ def test_every_packed_code(backend, dtype, m):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
     "shape",
-    [(m, 70, 2201) for m in (1, 3, 12, 13, 25, 33, 133)] + [(270, 230, 4163), (5, 33, 3)],
+    [(m, 70, 2201) for m in (1, 3, 12, 13, 14, 15, 33, 183)] + [(270, 230, 4163), (5, 33, 3)],
     ids=name_of,
 )
 @pytest.mark.parametrize(

@@ -157,7 +157,9 @@ class PanelTile {
   const int64_t ahead_step_;
 };
 
-inline constexpr int kPanelTileRows = 12;
+// As many as the registers allow. Widening FP8 takes some of its own.
+template <class Engine>
+inline constexpr int kPanelTileRows = Engine::kInteger ? 14 : 12;
 
 // For kFewest to kPanelTileRows rows.
 template <class Engine, Dtype kType, Source kSource, int kFewest = 1>
@@ -166,7 +168,7 @@ GENAI_INLINE void run_panel_tile(PanelWalk& walk, int64_t rows) {
     static constexpr void (*kByRows[])(PanelWalk&) = {
         PanelTile<Engine, kType, kFewest + kMore, kSource>::run...};
     kByRows[rows - kFewest](walk);
-  }(std::make_integer_sequence<int, kPanelTileRows + 1 - kFewest>{});
+  }(std::make_integer_sequence<int, kPanelTileRows<Engine> + 1 - kFewest>{});
   walk.row += rows;
 }
 
@@ -177,7 +179,7 @@ void multiply_panel(const PanelArgs& args) {
   if (rows == height) return run_panel_tile<Engine, kType, Source::codes>(walk, rows);
   walk.ahead_step = min(ceil_div(args.next_bytes, ceil_div(rows, height) * args.words), kCacheLine);
   // Rows are shared evenly, so each of several tiles but the last is over half full.
-  run_panel_tile<Engine, kType, Source::codes_to_stage, kPanelTileRows / 2>(walk, height);
+  run_panel_tile<Engine, kType, Source::codes_to_stage, kPanelTileRows<Engine> / 2>(walk, height);
   while (walk.row < rows) {
     run_panel_tile<Engine, kType, Source::staged>(walk, min(height, rows - walk.row));
   }
@@ -186,7 +188,7 @@ void multiply_panel(const PanelArgs& args) {
 // What `kernels.in_panels` points to. Long slices of K pay for moving the sums in and out.
 template <class Engine, Dtype kType>
 constexpr GemmKernels for_panels(GemmKernels kernels, int slice_words, int block_columns) {
-  kernels.panel = {kType, kPanelTileRows, multiply_panel<Engine, kType>};
+  kernels.panel = {kType, kPanelTileRows<Engine>, multiply_panel<Engine, kType>};
   kernels.blocking.strip_words = slice_words, kernels.blocking.block_columns = block_columns;
   return kernels;
 }
