@@ -81,12 +81,12 @@ GENAI_ANYWHERE static inline uint32_t element_code(float value, uint32_t noise) 
   return code | as_bits(value) >> 31 << (kIsFp4 ? 3 : 7);
 }
 
-// `load(first, values)` gives kMixedBlockUnit elements of the row, and `store(first, codes)` takes
-// as many.
-template <Dtype kElement, class Load, class Store>
-GENAI_ANYWHERE static inline void quantize_block(const MicroscaleProblem& p,
+// Writes a block's scale, and gives it. `load(first, values)` gives kMixedBlockUnit elements of the
+// row.
+template <Dtype kElement, class Load>
+GENAI_ANYWHERE static inline uint32_t find_scale(const MicroscaleProblem& p,
                                                  const MicroscaleRow& row, uint32_t block,
-                                                 const Load& load, const Store& store) {
+                                                 const Load& load) {
   constexpr int kRun = kMixedBlockUnit;
   const uint32_t first = block * p.block, end = first + p.block;
   float values[kRun];
@@ -104,6 +104,19 @@ GENAI_ANYWHERE static inline void quantize_block(const MicroscaleProblem& p,
                                                       p.rounding, rounding_noise(~key, block))
                                : e4m3_scale(as_float(largest), row.global_scale);
   row.scales[p.scale.along(block)] = scale;
+  return scale;
+}
+
+// `store(first, codes)` takes kMixedBlockUnit codes.
+template <Dtype kElement, class Load, class Store>
+GENAI_ANYWHERE static inline void encode_block(const MicroscaleProblem& p, const MicroscaleRow& row,
+                                               uint32_t block, uint32_t scale, const Load& load,
+                                               const Store& store) {
+  constexpr int kRun = kMixedBlockUnit;
+  const uint32_t first = block * p.block, end = first + p.block;
+  const uint32_t key = p.seed ? row_key(read<int64_t>(p.seed), row.index) : 0;
+  const bool is_mx = p.scale.dtype == Dtype::e8m0;
+  float values[kRun];
   const bool is_nan = scale == (is_mx ? kE8m0Nan : 0x7F);
   const float factor = is_mx ? row.global_scale * as_float((254 - scale) << 23)
                              : row.global_scale / small_float_value(scale, 3, 7);
@@ -120,6 +133,13 @@ GENAI_ANYWHERE static inline void quantize_block(const MicroscaleProblem& p,
     }
     store(run, codes);
   }
+}
+
+template <Dtype kElement, class Load, class Store>
+GENAI_ANYWHERE static inline void quantize_block(const MicroscaleProblem& p,
+                                                 const MicroscaleRow& row, uint32_t block,
+                                                 const Load& load, const Store& store) {
+  encode_block<kElement>(p, row, block, find_scale<kElement>(p, row, block, load), load, store);
 }
 
 }  // namespace genai_ops

@@ -32,7 +32,7 @@ struct MixedBf16Engine {
   template <Dtype>
   static constexpr int kMostRuns = kMaxStepRuns;
   // One shift brings a 4-bit code to the bottom of each half of a word.
-  static constexpr int kOrder[8] = {0, 4, 1, 5, 2, 6, 3, 7}, kInOrder[8] = {0, 1, 2, 3, 4, 5, 6, 7};
+  static constexpr int kOrder[8] = {0, 4, 1, 5, 2, 6, 3, 7};
 
   template <Dtype kElement, class Take>
   GENAI_INLINE static void decode(const uint8_t* chunk, const Take& take) {
@@ -57,12 +57,17 @@ struct MixedBf16Engine {
   template <Dtype kElement, int kCount, class Take>
   GENAI_INLINE static void narrow(const F32 (&values)[kCount], const Take& take) {
     static constexpr LaneTable<uint16_t> kAlternate([](int i) { return i / 2 + i % 2 * 16; });
-    constexpr const int* kFrom = is_fp8(kElement) ? kInOrder : kOrder;
     GENAI_UNROLL
     for (int j = 0; j < kCount / 2; ++j) {
-      const __m512bh halves = _mm512_cvtne2ps_pbh(values[kFrom[2 * j + 1]], values[kFrom[2 * j]]);
+      const __m512bh halves = _mm512_cvtne2ps_pbh(values[kOrder[2 * j + 1]], values[kOrder[2 * j]]);
       take(j, F32(_mm512_permutexvar_epi16(kAlternate, __m512i(halves))));
     }
+  }
+
+  // Both halves of each word. The products need no rounding.
+  GENAI_INLINE static F32 times_a_power_of_two(F32 pairs, F32 factors) {
+    const F32 low = F32(U32(pairs) << 16) * factors, high = F32(U32(pairs) & 0xFFFF0000) * factors;
+    return F32(U32(low) >> 16 | (U32(high) & 0xFFFF0000));
   }
 
   GENAI_INLINE static F32 multiply_add(F32 x, F32 w, F32 sum) {

@@ -30,8 +30,14 @@ template <class Isa, Dtype kInput, Dtype kElement>
       std::memcpy(q + first, bytes, sizeof(bytes));
     }
   };
-  for (int64_t block = 0, blocks = p.k / p.block; block < blocks; ++block) {
-    quantize_block<kElement>(p, row, block, read, write);
+  // A block's codes wait long for its scale, so the scales of several are found first.
+  constexpr int64_t kAtOnce = 32;
+  for (int64_t first = 0, blocks = p.k / p.block; first < blocks; first += kAtOnce) {
+    const int64_t count = min(kAtOnce, blocks - first);
+    uint32_t scales[kAtOnce];
+    for (int64_t i = 0; i < count; ++i) scales[i] = find_scale<kElement>(p, row, first + i, read);
+    for (int64_t i = 0; i < count; ++i)
+      encode_block<kElement>(p, row, first + i, scales[i], read, write);
   }
 }
 

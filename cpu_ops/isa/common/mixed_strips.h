@@ -28,6 +28,14 @@ GENAI_INLINE void stage_floats(const Panels& w, const Staged& out, int panel) {
     reader.read_scales(scales);
     if (kElement == Dtype::i4 && reader.w.zero.data) reader.read_zeros(scales, zeros);
     for (int64_t i = 0; i < reader.w.step_runs * chunks_of(kElement); ++i, chunk += kChunkBytes) {
+      if constexpr (is_fp8(kElement) && Engine::kElementsPerWord == 2) {
+        Engine::template decode<kElement>(
+            chunk, [&](int, int, F32 pairs) __attribute__((always_inline)) {
+              store(words, Engine::times_a_power_of_two(pairs, scales[0]));
+              words += kColumns;
+            });
+        continue;
+      }
       F32 values[kVectors][kElements];
       Floats::template decode<kElement>(
           chunk, [&](int v, int j, F32 codes) __attribute__((always_inline)) {
