@@ -16,7 +16,7 @@ from transformers.models.llama import modeling_llama
 
 import genai_ops
 from genai_ops import _core
-from genai_ops.nn import ALL_RECIPES, QuantizedLinear, known_blocks
+from genai_ops.nn import ALL_RECIPES, QuantizedLinear, known_blocks, sdpa
 from models import tiny
 from support import BF16, FLOATS, assert_same, name_of
 
@@ -92,6 +92,15 @@ def test_decoding_a_padded_batch(counted, family, options, attention):
         logits, counts = counted(fused, **given, cache=caches[0])
         assert_alike(logits[:, -1], counted(plain, **given, cache=caches[1])[0][:, -1])
         assert counts == FUSED
+
+
+@pytest.mark.parametrize("key_heads", [2, 4])
+def test_a_prompt_that_is_attended_to_in_bands(counted, monkeypatch, key_heads):
+    plain, fused = pair(recipe="weight-only", num_key_value_heads=key_heads)
+    ids, calls, in_bands = torch.randint(100, (2, 300)), [], sdpa.causal_in_bands
+    monkeypatch.setattr(sdpa, "causal_in_bands", lambda *x: calls.append(x) or in_bands(*x))
+    assert_alike(counted(fused, ids)[0], plain(ids).logits)
+    assert len(calls) == 2
 
 
 def test_a_float_model_in_bf16(counted):

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.nn.modules import module as torch_modules
 
+from genai_ops.nn import sdpa
 from genai_ops.nn.block_steps import Arguments, Plan, Step, inputs_of, is_a, mlp_of, output_of
 from genai_ops.ops.decoder import _attention_inputs, _block_output
 from genai_ops.ops.derivatives import is_differentiated
@@ -75,16 +75,6 @@ def _calls(block: Any, plan: Plan, x: Tensor, angles: tuple[Tensor, ...]) -> Cal
     return kept
 
 
-def _attend_to_one_token(q: Tensor, k: Tensor, v: Tensor, mask: Any, scale: float) -> Tensor:
-    """Torch's attention, on a few rows for each key head. On one row it is far slower in bf16."""
-    batch, heads, _, size = q.shape
-    if heads != k.shape[1]:
-        rows = q.view(batch, k.shape[1], -1, size)
-        return F.scaled_dot_product_attention(rows, k, v, mask, scale=scale).view(batch, 1, -1)
-    both = F.scaled_dot_product_attention(q.expand(-1, -1, 2, -1), k, v, mask, scale=scale)
-    return both[:, :, 0].reshape(batch, 1, -1)
-
-
 def _attended(
     calls: Any, plan: Any, x: Tensor, angles: Any, mask: Any, cache: Any, options: dict[str, Any]
 ) -> Tensor | None:
@@ -104,14 +94,11 @@ def _attended(
         k, v = cache.update(k, v, attention.layer_idx, kwargs=options)
     known = plan.attention
     attend = known.functions.get_interface(calls.implementation, known.eager)
-    if (
-        attend is known.sdpa
-        and shape[1] == 1
-        and not attention.training
-        and options.keys() <= _IGNORED_BY_SDPA
-        and (mask is None or (mask.dim() == 4 and mask.shape[1] == 1))
-    ):
-        return _attend_to_one_token(q, k, v, mask, attention.scaling)
+    if attend is known.sdpa and not attention.training and options.keys() <= _IGNORED_BY_SDPA:
+        if shape[1] == 1 and (mask is None or (mask.dim() == 4 and mask.shape[1] == 1)):
+            return sdpa.for_one_token(q, k, v, mask, attention.scaling)
+        if mask is None and attention.is_causal and sdpa.gains_from_bands(q, k):
+            return sdpa.causal_in_bands(q, k, v, attention.scaling)
     dropout = attention.attention_dropout if attention.training else 0.0
     own = known.options(attention)
     return attend(
