@@ -31,11 +31,11 @@ GENAI_INLINE void load_scales(Dtype dtype, const uint8_t* const (&from)[kCount],
     GENAI_UNROLL
     for (int i = 0; i < kCount; ++i) scales[i] = read(from[i] + index * size);
   };
-  if (dtype == Dtype::bf16) return each(2, load_floats<Isa, Dtype::bf16>);
-  if (dtype == Dtype::e8m0) return each(1, load_e8m0<Isa>);
-  if (dtype == Dtype::e4m3fn) return each(1, Isa::load_e4m3);
-  if (dtype == Dtype::f16) return each(2, load_floats<Isa, Dtype::f16>);
-  if (dtype == Dtype::f32) return each(4, load_floats<Isa, Dtype::f32>);
+  if (dtype == Dtype::bf16) return each(2, GENAI_CALLING(load_floats<Isa, Dtype::bf16>));
+  if (dtype == Dtype::e8m0) return each(1, GENAI_CALLING(load_e8m0<Isa>));
+  if (dtype == Dtype::e4m3fn) return each(1, GENAI_CALLING(Isa::load_e4m3));
+  if (dtype == Dtype::f16) return each(2, GENAI_CALLING(load_floats<Isa, Dtype::f16>));
+  if (dtype == Dtype::f32) return each(4, GENAI_CALLING(load_floats<Isa, Dtype::f32>));
   each(1, [](const uint8_t* bytes) -> F32 {
     return to_floats<Isa>(U32(Isa::load_u8(bytes)) ^ 0x80) - 128;
   });
@@ -106,9 +106,9 @@ struct MixedFloatEngine {
       };
       if constexpr (requires { Isa::are_normal_e4m3; }) {
         if (Isa::are_normal_e4m3(chunk)) [[likely]]
-          return each_pair(Isa::load_normal_e4m3);
+          return each_pair(GENAI_CALLING(Isa::load_normal_e4m3));
       }
-      each_pair(load_float_pair<Isa, kElement>);
+      each_pair(GENAI_CALLING(load_float_pair<Isa, kElement>));
     } else {
       GENAI_UNROLL
       for (int j = 0; j < 8; ++j) {

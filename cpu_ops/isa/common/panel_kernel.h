@@ -39,7 +39,7 @@ class PanelTile {
       float* const totals = args.sums + walk.row * args.sums_stride;
       const auto add_all = [&](auto add) __attribute__((always_inline)) {
         const int64_t stride = args.sums_stride;
-        if (accumulate) return write(totals, stride, sums[0], add, load<Words>);
+        if (accumulate) return write(totals, stride, sums[0], add, GENAI_CALLING(load<Words>));
         write(totals, stride, sums[0], add, [](const void*) { return Words{}; });
       };
       if constexpr (!Engine::kInteger) {

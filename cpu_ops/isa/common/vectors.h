@@ -17,6 +17,10 @@
 #define GENAI_UNROLL _Pragma("GCC unroll 32")
 #endif
 
+// Passes a GENAI_INLINE function to another. GCC cannot always inline one through a pointer.
+#define GENAI_CALLING(...) \
+  [](auto... arguments) __attribute__((always_inline)) { return __VA_ARGS__(arguments...); }
+
 namespace genai_ops::cpu {
 namespace {
 
