@@ -31,19 +31,8 @@ struct AmxByteEngine : MixedVnniEngine {
 template <int kBands>
 GENAI_INLINE void multiply_floats(const StripArgs& args, int64_t row, int64_t column, int64_t words,
                                   auto& fetcher) {
-  const int64_t stride = args.sums_stride * sizeof(float);
-  float *const upper = args.sums + row * args.sums_stride + column, *const lower =
-                                                                        upper +
-                                                                        kSide * args.sums_stride;
-  if (args.accumulate) {
-    _tile_loadd(0, upper, stride);
-    _tile_loadd(1, upper + kSide, stride);
-  }
-  if (args.accumulate && kBands == 2) {
-    _tile_loadd(2, lower, stride);
-    _tile_loadd(3, lower + kSide, stride);
-  }
-  if (!args.accumulate) Tiles<MixedBf16Engine, 2>::zero_sums();
+  const BandSums<kBands> sums{args.sums + row * args.sums_stride + column, args.sums_stride};
+  sums.begin(args.accumulate);
   const Word *const x = args.x + row * kBlocking.strip_words, *const w = args.w.words + column;
   for (int64_t word = 0; word < words; word += kSide) {
     _tile_loadd(4, x + word, kXStride);
@@ -58,12 +47,7 @@ GENAI_INLINE void multiply_floats(const StripArgs& args, int64_t row, int64_t co
     }
     fetcher.fetch_some();
   }
-  _tile_stored(0, upper, stride);
-  _tile_stored(1, upper + kSide, stride);
-  if constexpr (kBands == 2) {
-    _tile_stored(2, lower, stride);
-    _tile_stored(3, lower + kSide, stride);
-  }
+  sums.store();
 }
 
 void multiply_float_strip(const StripArgs& args) {

@@ -15,19 +15,9 @@ static_assert(kPanelColumns == 2 * kSide);
 // `args.staged` holds the words of w past the last whole tile.
 template <int kBands>
 GENAI_INLINE void multiply_bands(const PanelArgs& args, int64_t row, auto& fetch) {
-  const int64_t stride = args.sums_stride * sizeof(float), x_stride = args.x_words * sizeof(Word);
-  float* const upper = args.sums + row * args.sums_stride;
-  float* const lower = upper + kSide * args.sums_stride;
-  if (args.accumulate) {
-    _tile_loadd(0, upper, stride);
-    _tile_loadd(1, upper + kSide, stride);
-    if constexpr (kBands == 2) {
-      _tile_loadd(2, lower, stride);
-      _tile_loadd(3, lower + kSide, stride);
-    }
-  } else {
-    Tiles<void, kBands>::zero_sums();
-  }
+  const int64_t x_stride = args.x_words * sizeof(Word);
+  const BandSums<kBands> sums{args.sums + row * args.sums_stride, args.sums_stride};
+  sums.begin(args.accumulate);
   const Word* const x = args.x + row * args.x_words;
   for (int64_t word = 0; word < args.words; word += kSide) {
     const uint8_t* const w = word + kSide <= args.words
@@ -45,12 +35,7 @@ GENAI_INLINE void multiply_bands(const PanelArgs& args, int64_t row, auto& fetch
     }
     fetch();
   }
-  _tile_stored(0, upper, stride);
-  _tile_stored(1, upper + kSide, stride);
-  if constexpr (kBands == 2) {
-    _tile_stored(2, lower, stride);
-    _tile_stored(3, lower + kSide, stride);
-  }
+  sums.store();
 }
 
 void multiply_panel_in_bands(const PanelArgs& args) {

@@ -87,6 +87,32 @@ struct Tiles {
   }
 };
 
+// Sums that are [row of x][column], for kBands of 16 rows and 32 columns. Rows are `stride` apart.
+template <int kBands>
+struct BandSums {
+  GENAI_INLINE void begin(bool accumulate) const {
+    if (!accumulate) return Tiles<void, kBands>::zero_sums();
+    _tile_loadd(0, sums, stride * sizeof(float));
+    _tile_loadd(1, sums + kSide, stride * sizeof(float));
+    if constexpr (kBands == 2) {
+      _tile_loadd(2, sums + kSide * stride, stride * sizeof(float));
+      _tile_loadd(3, sums + kSide * stride + kSide, stride * sizeof(float));
+    }
+  }
+
+  GENAI_INLINE void store() const {
+    _tile_stored(0, sums, stride * sizeof(float));
+    _tile_stored(1, sums + kSide, stride * sizeof(float));
+    if constexpr (kBands == 2) {
+      _tile_stored(2, sums + kSide * stride, stride * sizeof(float));
+      _tile_stored(3, sums + kSide * stride + kSide, stride * sizeof(float));
+    }
+  }
+
+  float* sums;
+  int64_t stride;
+};
+
 // Scales the sums of each block of K into the totals, while the tiles multiply the next block.
 template <class Engine, int kPanels>
 class BlockScaler {

@@ -19,7 +19,7 @@ from genai_ops.nn import selection
 from genai_ops.nn.calibration import input_moments, input_scales
 from genai_ops.nn.convert import is_quantized, set_activations
 from genai_ops.nn.experts import is_fused_experts
-from genai_ops.nn.floats import is_conv1d, is_linear, is_plain
+from genai_ops.nn.floats import has_hooks, is_conv1d, is_linear, is_plain
 from genai_ops.runtime import core
 from genai_ops.runtime.files import BadFileError
 from genai_ops.runtime.host import release_freed_memory
@@ -216,10 +216,9 @@ class Load:
         if not was_quantized or not is_ours(schemes.files_in(self.folder)):
             return
         head = self.model.get_output_embeddings()
-        if head in self.selection.names and not self._why_skipped(head):
-            is_whole = type(head.weight) is nn.Parameter and "forward" not in vars(head)
-            if is_whole and not (head._forward_hooks or head._forward_pre_hooks):
-                quantize_head(self.model)
+        is_wanted = head in self.selection.names and not self._why_skipped(head)
+        if is_wanted and type(head.weight) is nn.Parameter and not has_hooks(head):
+            quantize_head(self.model)
 
     @torch.no_grad()
     def _refit(self, moments: dict[str, Tensor]) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from genai_ops.nn.floats import has_hooks
 from genai_ops.nn.linear import Fp8Linear, QuantizedLinear
 from genai_ops.ops.derivatives import is_differentiated
 from genai_ops.ops.experts import PLAIN
@@ -60,7 +61,7 @@ class Step:
         child: Any = owner._modules[name]
         if not is_a(child, kind):
             self.refuse(f"{name} is a {type(child).__name__}")
-        elif child._forward_hooks or child._forward_pre_hooks or "forward" in child.__dict__:
+        elif has_hooks(child):
             self.refuse(f"{name} has hooks")
         elif not all(each in child._parameters for each in parameters):
             self.refuse(f"{name} does not hold {' and '.join(parameters)} as parameters")
@@ -156,7 +157,7 @@ def output_of(step: Step, block: Any) -> Arguments | None:
 
 
 def mlp_of(step: Step, block: Any, plan: Plan) -> Arguments | None:
-    """The same for the MLP, after whatever weights the step has already."""
+    """The same for the MLP alone."""
     norm = step.norm(block, "post_attention_layernorm", plan.norm)
     if (mlp := step.module(block, "mlp", plan.mlp)) is None:
         return None

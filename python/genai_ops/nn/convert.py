@@ -12,7 +12,7 @@ from genai_ops.nn.calibration import Batches, check_calibration, input_moments, 
 from genai_ops.nn.embedding import TiedEmbedding
 from genai_ops.nn.expert_weights import ExpertWeights
 from genai_ops.nn.experts import QuantizedExperts, experts_type, is_fused_experts
-from genai_ops.nn.floats import is_conv1d, is_linear, matrix_of
+from genai_ops.nn.floats import has_hooks, is_conv1d, is_linear, matrix_of
 from genai_ops.nn.fused_block import CALLS
 from genai_ops.nn.linear import Layer, QuantizedLinear, check_weight, linear_type
 from genai_ops.nn.migration import accept_floats
@@ -102,7 +102,7 @@ def check_layer(caller: str, name: str, layer: nn.Module) -> None:
         if not part.endswith("bias") and (is_linear(layer) or "." not in part):
             check_weight(caller, f"{name}.{part}", weight.detach())
     require_own_memory(caller, layer, f"{name}.")
-    if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
+    if has_hooks(layer):
         raise ValueError(
             f"{caller}: {name} has hooks, which replacing it would drop; "
             "add them afterwards, or put it in skip"

@@ -20,6 +20,11 @@ def is_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling it does more than run its class's `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in module.__dict__)
+
+
 def matrix_of(layer: Any) -> Tensor:
     """Its weight, as [N, K]."""
     return layer.weight.detach().T if is_conv1d(layer) else layer.weight.detach()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from genai_ops.nn.convert import check_layer, standing_in
 from genai_ops.nn.embedding import TiedEmbedding
-from genai_ops.nn.floats import is_plain
+from genai_ops.nn.floats import has_hooks, is_plain
 from genai_ops.nn.linear import QuantizedLinear
 from genai_ops.nn.readers import weight_readers
 from genai_ops.weights.recipes import quantize_weight
@@ -77,5 +77,5 @@ def _only_looks_up(module: Any, weight: Tensor) -> bool:
         type(module) is nn.Embedding
         and module.weight is weight
         and module.max_norm is None
-        and not (module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
+        and not has_hooks(module)
     )
