@@ -4,12 +4,12 @@ BIN := $(CURDIR)/.venv/bin
 OWN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
-NATIVE := $(shell find cmake core cpu_ops python/binding -type f) CMakeLists.txt
+NATIVE := $(shell find c_api cmake core cpu_ops include python/binding -type f) CMakeLists.txt
 GPU := $(shell find ck_ops cutlass_ops gpu_ops gpu_sim tests/native/smoke.cpp tools -type f ! -name '*.pyc') \
 	third_party/pins.toml $(wildcard .toolchains/installed third_party/*/include)
 MODULES := $(shell find python -name '*.py')
-CXX_FILES := $(shell find core cpu_ops ck_ops cutlass_ops gpu_ops gpu_sim python tests \
-	-name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.hip')
+CXX_FILES := $(shell find c_api core cpu_ops ck_ops cutlass_ops examples gpu_ops gpu_sim include python \
+	tests -name '*.c' -o -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.hip')
 SITE = $(shell "$(BIN)/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 # With WERROR=ON, as in CI, a compiler warning fails the build.
 WERROR ?= OFF
@@ -26,12 +26,15 @@ TILES ?= all
 SMOKE_TEST ?= ON
 OPTIONS = $(foreach name,CK CK_DIR AMD_ARCHITECTURES CUTLASS CUTLASS_DIR NVIDIA_ARCHITECTURES \
 	TILES SMOKE_TEST,-Ccmake.define.GENAI_OPS_$(name)="$($(name))")
-PIP_BUILD = "$(BIN)/pip" install --no-build-isolation --no-deps \
-	-Ccmake.define.GENAI_OPS_WERROR=$(WERROR)
+BUILD_FLAGS = --no-build-isolation --no-deps -Ccmake.define.GENAI_OPS_WERROR=$(WERROR)
+PIP_BUILD = "$(BIN)/pip" install $(BUILD_FLAGS)
+TORCH ?= torch
+TRIAL ?= $(CURDIR)/build/wheel-trial
 
 # $(call cmake_build,DIRECTORY,OPTIONS) builds the CPU back end alone, and gives way to serial steps.
 cmake_build = "$(BIN)/cmake" -S . -B $(1) -G Ninja --log-level=WARNING -DGENAI_OPS_WERROR=$(WERROR) \
-	-DGENAI_OPS_CK=OFF -DGENAI_OPS_CUTLASS=OFF $(2) && nice "$(BIN)/cmake" --build $(1) && touch $@
+	-DGENAI_OPS_CK=OFF -DGENAI_OPS_CUTLASS=OFF -DGENAI_OPS_C_LIBRARY=OFF $(2) && \
+	nice "$(BIN)/cmake" --build $(1) && touch $@
 WORKERS ?= -n auto --maxprocesses 8 --dist worksteal
 # The workers share the cores, so a thread that spins while it waits holds up another.
 test test-slow test-all test-sanitize: export OMP_WAIT_POLICY = passive
@@ -40,7 +43,7 @@ NEEDED = $(if $(filter ON,$(CUTLASS)),--need cutlass-sim-sm90) \
 	$(if $(filter ON,$(CK)),$(patsubst %,--need ck-sim-%,$(subst $(comma), ,$(AMD_ARCHITECTURES))))
 EMULATE = GENAI_OPS_SIMDE="$(SITE)/cmeel.prefix/include"
 
-.PHONY: FORCE setup toolchains demo test test-slow test-all test-amd gpu-check kernels \
+.PHONY: FORCE setup toolchains demo docs wheel test-wheel test test-slow test-all test-amd gpu-check kernels \
 	tile-choices tile-estimates test-sanitize test-cross lint lint-workflows format clean
 
 setup: .venv/.installed
@@ -52,15 +55,32 @@ toolchains: .venv/.build-tools
 demo: setup
 	"$(BIN)/genai-ops" demo --quantize-head
 
+docs: setup
+	"$(BIN)/mkdocs" build
+
+# It takes the objects that `setup` has compiled. Leaving libgomp out makes it use torch's own.
+wheel: setup
+	rm -rf build/wheel dist/*.whl
+	"$(BIN)/pip" wheel --quiet $(BUILD_FLAGS) --wheel-dir build/wheel . -Cbuild-dir=build/package $(OPTIONS)
+	"$(BIN)/auditwheel" repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
+	"$(BIN)/abi3audit" --strict --summary dist/*.whl
+
+# Runs the wheel in dist/ under $(PYTHON) and $(TORCH), with no compiler on the path.
+test-wheel:
+	$(PYTHON) -m venv --clear "$(TRIAL)"
+	"$(TRIAL)/bin/pip" install --only-binary :all: $(TORCH) dist/*.whl pytest hypothesis
+	cd "$(TRIAL)" && PATH="$$PWD/bin" genai-ops demo --quantize-head
+	PATH="$(TRIAL)/bin" pytest -q --backend cpu tests/contract
+
 test: setup build/emulated/cpu_ops/libcpu_ops.so
 	"$(BIN)/pytest" -q $(WORKERS) $(NEEDED)
 
 # More than two of these at once could run out of memory.
-test-slow: setup build/emulated/cpu_ops/libcpu_ops.so
+test-slow: wheel build/emulated/cpu_ops/libcpu_ops.so
 	"$(BIN)/pytest" -q $(WORKERS) --maxprocesses 2 -m 'slow and not exhaustive' $(NEEDED)
 
 test-all: .venv/.requirements
-	$(MAKE) TILES=all kernels test test-cross test-slow
+	$(MAKE) TILES=all kernels docs test test-cross test-slow
 	$(call sanitized,emulated,$(EVERY_CASE))
 	$(call sanitized,native,$(EVERY_CASE))
 	"$(BIN)/pytest" -q -m exhaustive $(NEEDED)

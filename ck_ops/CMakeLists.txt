@@ -42,13 +42,13 @@ foreach(architecture IN LISTS GENAI_OPS_AMD_ARCHITECTURES)
   add_library(ck_ops_${architecture} SHARED ${objects})
   set_target_properties(ck_ops_${architecture} PROPERTIES LINKER_LANGUAGE CXX)
   add_dependencies(ck_ops ck_ops_${architecture})
-  install(TARGETS ck_ops_${architecture} LIBRARY DESTINATION genai_ops)
+  install_backend(ck_ops_${architecture})
 
   if(GENAI_OPS_SIMULATOR AND SIMULATOR_FOUND)
     add_simulator(ck_sim_${architecture} ${architecture} UNITS ${ck_units} ${own_units}
       OBJECTS ${objects})
     # Two targets that share a custom command must not both run it.
     add_dependencies(ck_sim_${architecture} ck_ops_${architecture})
-    install(TARGETS ck_sim_${architecture} LIBRARY DESTINATION genai_ops)
+    install_backend(ck_sim_${architecture})
   endif()
 endforeach()

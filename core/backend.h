@@ -10,8 +10,11 @@
 namespace genai_ops {
 
 // Raise this with any change to this file or to the descriptors.
-inline constexpr int32_t kBackendAbi = 9;
+inline constexpr int32_t kBackendAbi = 10;
 
+struct CopyProblem;
+struct DownloadProblem;
+struct Int4Problem;
 struct MicroscaleProblem;
 struct TopKSortProblem;
 struct GatherProblem;
@@ -69,6 +72,14 @@ struct ClampFlagQuery {
   int32_t* was_set;
 };
 
+// What an Explainer needs in order to stand for a launch's device.
+struct DeviceQuery {
+  struct Answer {
+    char architecture[32];  // Such as "gfx942" or "sm_90".
+    int32_t units;
+  }* answer;
+};
+
 // A name for each kind of op's kernels. Two back ends that give the same name run the same code.
 struct KernelSets {
   const char *gemm, *quantize, *tbe, *bucketize;
@@ -94,11 +105,13 @@ struct Backend {
   const char* choices;  // Names of the kernels that a Launch may ask for, between spaces.
   const WeightLayout& (*layout_for)(const WeightUse&);  // That it multiplies fastest.
   bool (*fuses)(const Prologue&);
+  Entry<CopyProblem> copy;
   Entry<PackProblem> pack;
   Entry<GemmProblem> gemm;
   Entry<MoeProblem> moe;
   Entry<QuantizeProblem> quantize;
   Entry<MicroscaleProblem> microscale;
+  Entry<Int4Problem> quantize_int4;
   Entry<DequantizeProblem> dequantize;
   Entry<SiluMulProblem> silu_mul;
   Entry<TbeProblem> tbe;
@@ -107,7 +120,10 @@ struct Backend {
   Entry<TopKSortProblem> top_k_sort;
   Entry<GatherProblem> gather;
   Entry<ScatterAddProblem> scatter_add;
-  Entry<ClampFlagQuery> take_clamp_flag = nullptr;  // Null on a CPU.
+  // Only a GPU has these three.
+  Entry<ClampFlagQuery> take_clamp_flag = nullptr;
+  Entry<DeviceQuery> describe_device = nullptr;
+  Entry<DownloadProblem> download = nullptr;
   // Only a CPU has these two.
   Entry<AttentionInputsProblem> attention_inputs = nullptr;
   Entry<BlockOutputProblem> block_output = nullptr;

@@ -9,10 +9,10 @@ bool contains(Dtypes allowed, Dtype dtype) {
   return std::find(allowed.begin(), allowed.end(), dtype) != allowed.end();
 }
 
-std::string choices(Dtypes allowed) {
-  std::string text = to_text(allowed[0]);
+std::string choices(Caller& caller, Dtypes allowed) {
+  std::string text = caller.dtype_name(allowed[0]);
   for (size_t i = 1; i < allowed.size(); ++i) {
-    text += (i + 1 < allowed.size() ? ", " : " or ") + to_text(allowed[i]);
+    text += (i + 1 < allowed.size() ? ", " : " or ") + caller.dtype_name(allowed[i]);
   }
   return text;
 }
@@ -28,8 +28,8 @@ Tensor Call::tensor(Handle object, const char* name, Dtypes allowed, const char*
          caller_.device_name(*first_));
   }
   if (!contains(allowed, tensor.dtype())) {
-    raise(Error::Kind::type, name + (" has dtype " + caller_.dtype_name(tensor)) +
-                                 ", but must be " + choices(allowed) + dtype_hint);
+    raise(Error::Kind::type, tensor.name() + (" has dtype " + caller_.dtype_name(tensor)) +
+                                 ", but must be " + choices(caller_, allowed) + dtype_hint);
   }
   if (!tensor.fits_its_storage()) {
     fail(tensor.label() + " has no memory behind it: its storage was freed or shrunk");
@@ -47,8 +47,9 @@ std::optional<Tensor> Call::optional_tensor(Handle object, const char* name, Dty
 
 Dtype Call::require_dtype(Dtype dtype, const char* name, Dtypes allowed) const {
   if (contains(allowed, dtype)) return dtype;
-  const std::string given = dtype == Dtype::other ? "a type that no op takes" : to_text(dtype);
-  raise(Error::Kind::type, name + (" is " + given) + ", but must be " + choices(allowed));
+  const std::string given =
+      dtype == Dtype::other ? "a type that no op takes" : caller_.dtype_name(dtype);
+  raise(Error::Kind::type, name + (" is " + given) + ", but must be " + choices(caller_, allowed));
 }
 
 void Call::require_dims(const Tensor& tensor, int64_t fewest, int64_t most,

@@ -1,4 +1,5 @@
-// What the core needs from the framework that owns a call's tensors. python/binding/ has torch's.
+// What the core needs from the framework that owns a call's tensors. python/binding/ has torch's,
+// and c_api/ a C program's.
 #pragma once
 
 #include <optional>
@@ -50,7 +51,8 @@ class Caller {
 
   virtual bool share_a_device(const Tensor&, const Tensor&) = 0;
   virtual std::string device_name(const Tensor&) = 0;
-  virtual std::string dtype_name(const Tensor&) = 0;
+  virtual std::string dtype_name(Dtype) = 0;
+  virtual std::string dtype_name(const Tensor&) = 0;  // Its type may be one that no op takes.
   // From its first element to the end of its storage, which a framework such as FSDP may shrink.
   virtual int64_t storage_bytes(const Tensor&) = 0;
 

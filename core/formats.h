@@ -19,6 +19,9 @@ struct Format {
   // Whether it takes the mixed-input GEMM of mixed.h.
   constexpr bool is_mixed() const { return block.rows == 1 && block.depth; }
 
+  // Whether both operands are FP8, with no scale that varies along K.
+  constexpr bool has_fp8_rows() const { return is_fp8(activations) && !block.depth; }
+
   // Of a weight of n by k, with its scales.
   constexpr int64_t bits(int64_t n, int64_t k) const {
     return n * k * bit_width(element) + block.down(n) * block.along(k) * bit_width(scale) +

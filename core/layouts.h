@@ -36,6 +36,8 @@ inline constexpr WeightLayout kPlain{"plain", 1, 1};
 inline constexpr WeightLayout k4x64{"4x64", 4, 64};
 // For a CPU's mixed-input GEMM, whose lanes run along N: a word of 4-bit codes, or one FP8 code.
 inline constexpr WeightLayout k16x4{"16x4", 16, 4}, k16x1{"16x1", 16, 1};
+// With those two, it lays out a mixed-input GEMM's scales of any width. No weight takes it.
+inline constexpr WeightLayout k16x2{"16x2", 16, 2};
 // For a CPU's FP8 and INT8 GEMMs with lanes along N: the codes that make a word, of 32 rows.
 inline constexpr WeightLayout k32x2{"32x2", 32, 2}, k32x4{"32x4", 32, 4};
 // A GPU loads 16 bytes at a time.

@@ -7,8 +7,9 @@
 
 namespace genai_ops {
 
-// How a block's largest magnitude gives an e8m0 scale. The first five have MSLK's numbers.
-enum class ScaleRounding : int32_t { nearest, floor, even, stochastic, ceil, rceil };
+// How a block's largest magnitude gives its scale: e4m3fn's, or one of e8m0. From 0 to 4, the
+// numbers are MSLK's.
+enum class ScaleRounding : int32_t { e4m3 = -1, nearest, floor, even, stochastic, ceil, rceil };
 
 struct MicroscaleProblem {
   int64_t rows, k, block;

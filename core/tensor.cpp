@@ -21,8 +21,6 @@ std::string to_text(double value) {
   return text.find_first_of(".en") == text.npos ? text + ".0" : text;
 }
 
-std::string to_text(Dtype dtype) { return std::string("torch.") + name_of(dtype); }
-
 int64_t Tensor::product(int64_t first_dim, int64_t end_dim) const {
   return std::accumulate(shape_.begin() + first_dim, shape_.begin() + end_dim, int64_t{1},
                          std::multiplies());

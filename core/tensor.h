@@ -21,7 +21,6 @@ using List = std::vector<Handle>;
 using Shape = std::vector<int64_t>;
 
 std::string to_text(const Shape& shape);
-std::string to_text(Dtype dtype);
 std::string to_text(double value);
 
 class Tensor {

@@ -5,7 +5,6 @@ target_link_libraries(cpu_ops PRIVATE genai_ops_options)
 # Otherwise a kernel's speed moves by several percent with whatever is linked before it.
 target_compile_options(cpu_ops PRIVATE -falign-functions=64)
 
-find_package(OpenMP)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(cpu_ops PRIVATE OpenMP::OpenMP_CXX)
 else()
@@ -40,4 +39,4 @@ foreach(folder IN LISTS folders)
   set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS "${flags}")
 endforeach()
 
-install(TARGETS cpu_ops LIBRARY DESTINATION genai_ops)
+install_backend(cpu_ops)

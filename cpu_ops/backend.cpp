@@ -30,7 +30,7 @@ const WeightLayout& layout_for(const WeightUse& use) {
       .layout_for(use.element);
 }
 
-constexpr char kMoe[] = "moe", kAttentionInputs[] = "attention inputs",
+constexpr char kCopy[] = "copy", kMoe[] = "moe", kAttentionInputs[] = "attention inputs",
                kBlockOutput[] = "block output";
 constexpr char kPack[] = "pack", kQuantize[] = "quantize", kDequantize[] = "dequantize",
                kSiluMul[] = "silu_mul", kTbe[] = "tbe", kBucketize[] = "bucketize",
@@ -55,11 +55,13 @@ const char* genai_ops_open(int32_t abi, const char* limit, Backend* backend, boo
                 .layout_for = layout_for,
                 // No element can take a whole tensor's scale until all have been seen.
                 .fuses = [](const Prologue& prologue) { return prologue.block.rows == 1; },
+                .copy = entry<cpu::copy, kCopy>,
                 .pack = entry<cpu::pack, kPack>,
                 .gemm = entry<cpu::gemm>,
                 .moe = entry<cpu::moe, kMoe>,
                 .quantize = entry<cpu::quantize, kQuantize>,
                 .microscale = entry<cpu::microscale, kQuantize>,
+                .quantize_int4 = entry<cpu::quantize_int4, kQuantize>,
                 .dequantize = entry<cpu::dequantize, kDequantize>,
                 .silu_mul = entry<cpu::silu_mul, kSiluMul>,
                 .tbe = entry<cpu::tbe, kTbe>,

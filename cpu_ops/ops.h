@@ -8,6 +8,7 @@
 
 namespace genai_ops::cpu {
 
+void copy(const Kernels& kernels, const CopyProblem& problem, int threads);
 void pack(const Kernels&, const PackProblem& problem, int threads);
 void gemm(const Kernels& kernels, const GemmProblem& problem, const Launch& launch);
 void mixed_gemm(const Kernels& kernels, const GemmProblem& problem, const Launch& launch);
@@ -18,6 +19,7 @@ void moe(const Kernels& kernels, const MoeProblem& problem, const Launch& launch
 void attention_inputs(const Kernels&, const AttentionInputsProblem& problem, const Launch& launch);
 void block_output(const Kernels& kernels, const BlockOutputProblem& problem, const Launch& launch);
 void microscale(const Kernels& kernels, const MicroscaleProblem& problem, int threads);
+void quantize_int4(const Kernels& kernels, const Int4Problem& problem, int threads);
 void quantize(const Kernels& kernels, const QuantizeProblem& problem, int threads);
 void dequantize(const Kernels& kernels, const DequantizeProblem& problem, int threads);
 void silu_mul(const Kernels& kernels, const SiluMulProblem& problem, int threads);

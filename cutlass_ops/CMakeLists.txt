@@ -46,14 +46,14 @@ add_library(cutlass_ops SHARED ${units} $<TARGET_OBJECTS:cutlass_host>)
 # It has a runtime of its own, which it keeps from torch's. Streams belong to the driver.
 target_link_libraries(cutlass_ops PRIVATE ${CUDA_LIBRARIES})
 target_link_options(cutlass_ops PRIVATE LINKER:-z,defs LINKER:--exclude-libs,ALL)
-install(TARGETS cutlass_ops LIBRARY DESTINATION genai_ops)
+install_backend(cutlass_ops)
 
 if(GENAI_OPS_SIMULATOR AND sm_90a IN_LIST codes)
   include(${PROJECT_SOURCE_DIR}/gpu_sim/ptx/ptx.cmake)
   add_ptx_simulator(cutlass_sim_sm90 UNITS ${units} OBJECTS $<TARGET_OBJECTS:cutlass_host>)
   # Two targets that share a custom command must not both run it.
   add_dependencies(ptx_machine cutlass_ops)
-  install(TARGETS cutlass_sim_sm90 LIBRARY DESTINATION genai_ops)
+  install_backend(cutlass_sim_sm90)
 endif()
 
 string(JSON CUTLASS_RECORD SET "${CUTLASS_RECORD}" architectures "\"${codes}\"")

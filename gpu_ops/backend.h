@@ -56,11 +56,13 @@ const char* open(int32_t abi, Backend* backend, bool only_explains,
                 .choices = choices.c_str(),
                 .layout_for = layout,
                 .fuses = [](const Prologue&) { return false; },
+                .copy = entry<copy>,
                 .pack = entry<pack>,
                 .gemm = entry<kGemm>,
                 .moe = entry<moe_with<kPlanExperts>>,
                 .quantize = entry<quantize>,
                 .microscale = entry<microscale>,
+                .quantize_int4 = entry<quantize_int4>,
                 .dequantize = entry<dequantize>,
                 .silu_mul = entry<silu_mul>,
                 .tbe = entry<tbe>,
@@ -69,7 +71,9 @@ const char* open(int32_t abi, Backend* backend, bool only_explains,
                 .top_k_sort = entry<top_k_sort>,
                 .gather = entry<gather>,
                 .scatter_add = entry<scatter_add>,
-                .take_clamp_flag = entry<take_clamp_flag>};
+                .take_clamp_flag = entry<take_clamp_flag>,
+                .describe_device = entry<describe_device>,
+                .download = entry<download>};
   });
 }
 

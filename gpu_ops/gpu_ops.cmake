@@ -6,7 +6,7 @@ function(gpu_ops_sources kernels host architecture)
     gpu_ops/tbe/tbe.cu gpu_ops/bucketize/bucketize.cu gpu_ops/quantize/microscale.cu
     gpu_ops/mixed/mixed_skinny.cu gpu_ops/mixed/widen.cu gpu_ops/routing/top_k_sort.cu
     gpu_ops/routing/gather.cu gpu_ops/routing/scatter_add.cu gpu_ops/moe/moe_gemm.cu
-    gpu_ops/moe/moe_rows.cu PARENT_SCOPE)
+    gpu_ops/moe/moe_rows.cu gpu_ops/quantize/int4.cu gpu_ops/memory.cu PARENT_SCOPE)
   set(${host} ${table} gpu_ops/quantize/ops.cpp gpu_ops/gemm/parts.cpp
     gpu_ops/gemm/staging.cpp gpu_ops/mixed/lowering.cpp gpu_ops/moe/moe.cpp PARENT_SCOPE)
 endfunction()

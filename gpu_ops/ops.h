@@ -5,8 +5,11 @@
 
 namespace genai_ops::gpu {
 
+void copy(const Queue& queue, const CopyProblem& problem);
+void download(const Queue& queue, const DownloadProblem& problem);
 void quantize(const Queue& queue, const QuantizeProblem& problem);
 void microscale(const Queue& queue, const MicroscaleProblem& problem);
+void quantize_int4(const Queue& queue, const Int4Problem& problem);
 void dequantize(const Queue& queue, const DequantizeProblem& problem);
 void silu_mul(const Queue& queue, const SiluMulProblem& problem);
 void bucketize(const Queue& queue, const BucketizeProblem& problem);

@@ -2,6 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <cstdio>
+#include <cstring>
+
 #include "gpu_ops/runtime.h"
 
 namespace genai_ops::gpu {
@@ -24,6 +27,12 @@ Queue::Queue(const Launch& launch) : launch_(launch) {
 
 Queue::~Queue() {
   if (switched_) void(hipSetDevice(callers_device_));
+}
+
+static std::string architecture_of(int32_t device) {
+  hipDeviceProp_t properties;
+  check(hipGetDeviceProperties(&properties, device));
+  return {properties.gcnArchName, std::strcspn(properties.gcnArchName, ":")};
 }
 
 #else
@@ -63,12 +72,25 @@ Queue::~Queue() {
   if (switched_) driver().set_context(callers_context_);
 }
 
+static std::string architecture_of(int32_t device) {
+  int major, minor;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
+  return "sm_" + std::to_string(10 * major + minor);
+}
+
 #endif
 
 int32_t Queue::device_units() const {
   int count;
   check(GENAI_RUNTIME(DeviceGetAttribute)(&count, kUnitsAttribute, device()));
   return count;
+}
+
+void describe_device(const Queue& queue, const DeviceQuery& query) {
+  auto& [architecture, units] = *query.answer;
+  std::snprintf(architecture, sizeof(architecture), "%s", architecture_of(queue.device()).c_str());
+  units = queue.device_units();
 }
 
 void Queue::clear(uint8_t* memory, int64_t bytes) const {

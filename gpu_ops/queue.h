@@ -60,10 +60,9 @@ class Queue {
     return reinterpret_cast<T*>(allocate(count * sizeof(T)));
   }
   void clear(uint8_t* memory, int64_t bytes) const;
-
- private:
   int32_t device_units() const;
 
+ private:
   const Launch& launch_;
   int callers_device_ = 0;
   [[maybe_unused]] void* callers_context_ = nullptr;  // Only CUDA has one.
@@ -71,5 +70,6 @@ class Queue {
 };
 
 void take_clamp_flag(const Queue& queue, const ClampFlagQuery& query);
+void describe_device(const Queue& queue, const DeviceQuery& query);
 
 }  // namespace genai_ops::gpu

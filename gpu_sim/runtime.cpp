@@ -115,6 +115,10 @@ hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKin
   std::memcpy(to, from, bytes);
   return hipSuccess;
 }
+// Only for a caller that means to wait.
+hipError_t hipMemcpy(void* to, const void* from, size_t bytes, hipMemcpyKind) {
+  return std::memcpy(to, from, bytes), hipSuccess;
+}
 hipError_t hipStreamSynchronize(hipStream_t) { return hipSuccess; }
 
 hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
@@ -125,6 +129,12 @@ hipError_t hipGetDevice(int* device) { return *device = current_device, hipSucce
 hipError_t hipSetDevice(int device) {
   if (device < 0 || device >= kDevices) return refuse("there is no such device");
   return current_device = device, hipSuccess;
+}
+
+hipError_t hipGetDeviceProperties(hipDeviceProp_t* properties, int) {
+  *properties = {};
+  std::strcat(std::strcpy(properties->gcnArchName, gpu::kArchitecture), ":sramecc+:xnack-");
+  return hipSuccess;
 }
 
 hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t attribute, int) {

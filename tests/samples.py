@@ -150,8 +150,14 @@ def _mixed_layer_ops():
     microscale = {"x": torch.randn(3, 32), "to_fp4": True, "block": 16, "rounding": 3}
     microscale |= {"blocked": True, "global_scale": torch.rand(2), "m_sizes": torch.tensor([1, 2])}
     microscale |= {"seed": torch.tensor(1), "caller": "_microscale", "name": "x"}
+    int4 = {"x": torch.randn(3, 32), "block": 16, "importance": torch.rand(32)}
     copy = {"x": low_bit.random_bytes(3, 4), "dtype": torch.int8}
-    return {"_copy_bytes": copy, "_mixed_linear": linear, "_microscale": microscale}
+    return {
+        "_copy_bytes": copy,
+        "_mixed_linear": linear,
+        "_microscale": microscale,
+        "_quantize_int4": int4,
+    }
 
 
 def _quantizers():
@@ -301,7 +307,7 @@ def sample(op):
         return _decoder_ops()[op]
     if op.startswith(("_expert", "_fused_moe")):
         return _expert_ops()[op]
-    if op in ("_mixed_linear", "_microscale", "_copy_bytes"):
+    if op in ("_mixed_linear", "_microscale", "_quantize_int4", "_copy_bytes"):
         return _mixed_layer_ops()[op]
     if "i4" in op:
         return _int4_gemms()[op]

@@ -40,17 +40,22 @@ STEPS = ("build", "tiles", "bench", "gemms", "ops", "regression")
 STEP_SECONDS, _SECONDS_TO_STOP, _SECONDS_BETWEEN_SAVES = 440, 20, 3
 _ARCHITECTURE = "import torch; print('sm_%d%d' % torch.cuda.get_device_capability())"
 _GPU_FILES = ("libcutlass_ops.so", "build.json")
+_HOST_FILES = ("libcpu_ops.so", "libgenai_ops.so")
 
 
 def _has_this_pythons_core(libraries: Path | None) -> bool:
-    names = ("libcpu_ops.so", f"_core{importlib.machinery.EXTENSION_SUFFIXES[0]}")
-    return libraries is not None and all((libraries / name).is_file() for name in names)
+    if libraries is None or not all((libraries / name).is_file() for name in _HOST_FILES):
+        return False
+    if (libraries / f"_core{importlib.machinery.EXTENSION_SUFFIXES[0]}").is_file():
+        return True
+    has_its_backend = importlib.util.find_spec("nanobind_backend") is not None
+    return has_its_backend and (libraries / "_core.abi3.so").is_file()
 
 
 def missing(options: argparse.Namespace) -> list[str]:
     libraries, builds = options.libraries, "build" in options.steps
     compiles = builds and not _has_this_pythons_core(libraries)
-    modules = ["torch", "rich", "mpmath", *["nanobind"] * compiles]
+    modules = ["torch", "rich", "mpmath", "packaging", *["nanobind"] * compiles]
     modules += ["pytest", "hypothesis"] * bool(TESTS.keys() & options.steps)
     found = [f"the Python package {name}" for name in modules if not importlib.util.find_spec(name)]
     programs = ("cmake", "ninja") if compiles else ()
@@ -172,7 +177,7 @@ class Check:
         is_complete = _has_this_pythons_core(libraries)
         if not is_complete and not self.compile(options):
             return False
-        patterns = (*_GPU_FILES, *["libcpu_ops.so", "_core.*.so"] * is_complete)
+        patterns = (*_GPU_FILES, *[*_HOST_FILES, "_core.*.so"] * is_complete)
         for pattern in patterns if libraries else ():
             for path in libraries.glob(pattern):
                 shutil.copy(path, self.site / "genai_ops")

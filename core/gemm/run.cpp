@@ -24,10 +24,14 @@ void Gemm::run_prologue() {
       problem.w_layout.halved ? largest_of(Dtype::e4m3fn) / 2 : largest_of(w_.dtype());
   Quantize quantize(call_, x_, block, *rule);
   quantize.set_type(w_.dtype(), largest);
+  const bool by_group = grouping_ && block.depth;
+  if (by_group) {
+    quantize.problem.by_block = {1, block.depth, true, grouping_->sizes, grouping_->count};
+  }
   const Quantized result = quantize.run_by_block();
   x_ = result.q;
-  group.x_scale = {result.scale.data(), block.rows ? block.along(group.k) * kScaleBytes : 0,
-                   kScaleBytes};
+  const int64_t row_step = by_group ? 1 : block.rows ? block.along(group.k) : 0;
+  group.x_scale = {result.scale.data(), row_step * kScaleBytes, kScaleBytes};
 }
 
 GemmGroup Gemm::lower(Matrix y, Dtype y_dtype) {

@@ -1,4 +1,6 @@
 // The ops of a mixture-of-experts layer.
+#include "core/moe/moe_ops.h"
+
 #include <algorithm>
 
 #include "core/moe/projection.h"
@@ -95,7 +97,19 @@ class Moe {
   std::optional<Tensor> mask_;
 };
 
-// With no `gate`, `up` has `inner` rows and no gate, or twice as many with the gate's first.
+// One step of a layer whose activation the kernels lack. Each row has one index.
+Tensor expert_linear(Call& call, Handle x, Handle indices, List parts, int64_t out_features,
+                     int64_t in_features, std::string_view recipe, std::string_view layout,
+                     bool in_int8, std::string_view caller) {
+  Moe moe(call, caller, x, indices);
+  moe.require_width(in_features);
+  moe.problem.down = read_projection(
+      call, {"weight", parts, out_features, in_features, recipe, layout, in_int8}, nullptr);
+  return moe.run(true);
+}
+
+}  // namespace
+
 Tensor fused_moe(Call& call, Handle x, Handle indices, Handle weights, Handle mask, List gate,
                  List up, List down, int64_t in_features, int64_t up_rows, int64_t inner,
                  int64_t out_features, std::string_view up_recipe, std::string_view up_layout,
@@ -130,7 +144,8 @@ Tensor fused_moe(Call& call, Handle x, Handle indices, Handle weights, Handle ma
     }
     Dtype &first = of_gate.problem.epilogue.bias_dtype, &second = of_up.problem.epilogue.bias_dtype;
     if (of_gate.weights.bias && of_up.weights.bias && first != second) {
-      call.fail("up_bias is " + to_text(second) + ", but gate_bias is " + to_text(first));
+      call.fail("up_bias is " + call.caller().dtype_name(second) + ", but gate_bias is " +
+                call.caller().dtype_name(first));
     }
     first = second = of_gate.weights.bias ? first : second;
   }
@@ -139,19 +154,6 @@ Tensor fused_moe(Call& call, Handle x, Handle indices, Handle weights, Handle ma
   if (mask) moe.set_mask(mask);
   return moe.run(has_idle_index);
 }
-
-// One step of a layer whose activation the kernels lack. Each row has one index.
-Tensor expert_linear(Call& call, Handle x, Handle indices, List parts, int64_t out_features,
-                     int64_t in_features, std::string_view recipe, std::string_view layout,
-                     bool in_int8, std::string_view caller) {
-  Moe moe(call, caller, x, indices);
-  moe.require_width(in_features);
-  moe.problem.down = read_projection(
-      call, {"weight", parts, out_features, in_features, recipe, layout, in_int8}, nullptr);
-  return moe.run(true);
-}
-
-}  // namespace
 
 Ops moe_ops() { return {{"_fused_moe", fused_moe}, {"_expert_linear", expert_linear}}; }
 

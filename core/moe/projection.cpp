@@ -9,24 +9,22 @@
 namespace genai_ops {
 namespace {
 
-enum Part { kWeight, kScale, kZeroPoint, kFactor, kOrder, kInputScale, kInputCap, kBias, kParts };
-static_assert(kParts == kProjectionParts);
-constexpr const char* kPartNames[kParts] = {"",
-                                            ".weight_scale",
-                                            ".weight_zero_point",
-                                            ".weight_global_scale",
-                                            ".input_order",
-                                            ".input_scale",
-                                            ".input_scale_ub",
-                                            "_bias"};
+constexpr const char* kPartNames[kProjectionParts] = {"",
+                                                      ".weight_scale",
+                                                      ".weight_zero_point",
+                                                      ".weight_global_scale",
+                                                      ".input_order",
+                                                      ".input_scale",
+                                                      ".input_scale_ub",
+                                                      "_bias"};
 
 class ProjectionReader {
  public:
   ProjectionReader(Call& call, const ProjectionArguments& given) : call_(call), given_(given) {}
 
   Projection read(const Projection* earlier) {
-    if (given_.parts.size() != kParts) {
-      call_.fail(given_.name + (" must list " + std::to_string(kParts)) + " tensors");
+    if (given_.parts.size() != kProjectionParts) {
+      call_.fail(given_.name + (" must list " + std::to_string(kProjectionParts)) + " tensors");
     }
     result_.weights.n = given_.n, result_.weights.k = given_.k;
     result_.grouping.axis = GroupAxis::m;
@@ -44,10 +42,10 @@ class ProjectionReader {
       result_.weights.bias = rows.data, result_.grouping.bias_step = rows.row_bytes;
       result_.problem.epilogue.bias_dtype = bias->dtype();
     }
-    for (int each = 0; each < kParts; ++each) {
+    for (size_t each = 0; each < kProjectionParts; ++each) {
       if (!given_.parts[each] || is_read_[each]) continue;
-      call_.fail(name_of_part(Part(each)) + (" is given, but the " + std::string(given_.recipe)) +
-                 " recipe has none");
+      call_.fail(name_of_part(ProjectionPart(each)) +
+                 (" is given, but the " + std::string(given_.recipe)) + " recipe has none");
     }
     return result_;
   }
@@ -62,12 +60,12 @@ class ProjectionReader {
     result_.grouping.count = !given_.is_stacked ? 1 : w.dims() ? w.size(0) : 0;
   }
 
-  const char* name_of_part(Part which) {
+  const char* name_of_part(ProjectionPart which) {
     if (which == kWeight) return given_.name;
     return call_.kept_name(given_.name + std::string(kPartNames[which]));
   }
 
-  Tensor tensor(Part which, Dtypes allowed, const char* hint = "") {
+  Tensor tensor(ProjectionPart which, Dtypes allowed, const char* hint = "") {
     is_read_[which] = true;
     return call_.tensor(given_.parts[which], name_of_part(which), allowed, hint);
   }
@@ -76,14 +74,14 @@ class ProjectionReader {
     if (tensor.shape() != shape) call_.fail_shape(tensor, "must be " + to_text(shape));
   }
 
-  std::optional<Tensor> part(Part which, Dtypes allowed, const Shape& shape) {
+  std::optional<Tensor> part(ProjectionPart which, Dtypes allowed, const Shape& shape) {
     if (!given_.parts[which]) return std::nullopt;
     Tensor found = tensor(which, allowed);
     require_shape(found, shape);
     return found;
   }
 
-  uint8_t* one_for_each(Part which, int64_t count) {
+  uint8_t* one_for_each(ProjectionPart which, int64_t count) {
     if (!given_.parts[which]) return nullptr;
     Tensor values = tensor(which, kF32);
     if (values.count() != count) {
@@ -109,8 +107,9 @@ class ProjectionReader {
   void read_codes() {
     const Format* const format = std::ranges::find(kFormats, given_.recipe, &Format::name);
     // A scale for the whole input would have to be found before any row is quantized.
-    const bool has_a_fixed_scale = !given_.is_stacked && given_.parts[kInputScale];
-    if (format == std::end(kFormats) || (!format->block.rows && !has_a_fixed_scale)) {
+    const bool can_scale_it =
+        given_.sees_whole_input || (!given_.is_stacked && given_.parts[kInputScale]);
+    if (format == std::end(kFormats) || (!format->block.rows && !can_scale_it)) {
       call_.fail(given_.name + ("'s recipe is '" + std::string(given_.recipe)) +
                  "', which experts do not take");
     }
@@ -200,7 +199,7 @@ class ProjectionReader {
   Call& call_;
   const ProjectionArguments& given_;
   Projection result_{};
-  bool is_read_[kParts] = {};
+  bool is_read_[kProjectionParts] = {};
 };
 
 }  // namespace

@@ -6,7 +6,17 @@
 
 namespace genai_ops {
 
-inline constexpr size_t kProjectionParts = 8;
+enum ProjectionPart : size_t {
+  kWeight,
+  kScale,
+  kZeroPoint,
+  kFactor,
+  kOrder,
+  kInputScale,
+  kInputCap,
+  kBias,
+  kProjectionParts
+};
 
 struct ProjectionArguments {
   const char* name;
@@ -16,6 +26,7 @@ struct ProjectionArguments {
   std::string_view recipe, layout;  // The recipe "bf16" is a plain [E, N, K].
   bool in_int8;                     // A 4-bit weight is multiplied in integers.
   bool is_stacked = true;           // Otherwise its tensors lack the dimension of the experts.
+  bool sees_whole_input = false;    // Its rows are all there before any is quantized.
 };
 
 // Every projection must have as many experts as `earlier`, if there is one.

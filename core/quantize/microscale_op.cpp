@@ -1,12 +1,9 @@
 // The one op behind the MXFP4, MXFP8 and NVFP4 quantizers.
-#include "core/arguments.h"
 #include "core/microscale.h"
-#include "core/ops.h"
+#include "core/quantize/quantize.h"
 
 namespace genai_ops {
-namespace {
 
-// `caller` and `name` are the public function and its name for x, for errors.
 Results microscale(Call& call, Handle x_object, bool to_fp4, int64_t block, int64_t rounding,
                    bool blocked, Handle global_scale, Handle m_sizes, Handle seed,
                    std::string_view caller, std::string_view name) {
@@ -22,7 +19,7 @@ Results microscale(Call& call, Handle x_object, bool to_fp4, int64_t block, int6
     call.fail_shape(
         x, "its last size must be a multiple of " + std::to_string(block) + ", and below 2^31");
   }
-  if (rounding < -1 || rounding > int(ScaleRounding::rceil)) {
+  if (rounding < int(ScaleRounding::e4m3) || rounding > int(ScaleRounding::rceil)) {
     call.fail("rounding_mode is " + std::to_string(rounding) + ", which is no RoundingMode");
   }
   MicroscaleProblem p{};
@@ -56,7 +53,7 @@ Results microscale(Call& call, Handle x_object, bool to_fp4, int64_t block, int6
   }
   Tensor q = x.new_empty(q_shape, Dtype::u8, "q");
   const Tensor scale = x.new_empty(scale_shape, Dtype::u8, "scale");
-  const Dtype scale_dtype = rounding < 0 ? Dtype::e4m3fn : Dtype::e8m0;
+  const Dtype scale_dtype = p.rounding == ScaleRounding::e4m3 ? Dtype::e4m3fn : Dtype::e8m0;
   p.q = q.matrix();
   p.scale = blocked ? BlockScales::blocked(scale.data(), scale_dtype, columns)
                     : BlockScales::strided(scale.data(), scale_dtype, columns, 1);
@@ -65,8 +62,6 @@ Results microscale(Call& call, Handle x_object, bool to_fp4, int64_t block, int6
   return {Results::Form::tuple, {q.handle(), scale.handle()}};
 }
 
-}  // namespace
-
-Ops microscale_ops() { return {{"_microscale", microscale}}; }
+Ops microscale_ops() { return {{"_microscale", microscale}, {"_quantize_int4", quantize_int4}}; }
 
 }  // namespace genai_ops

@@ -24,6 +24,13 @@ struct Quantized {
   Results tuple(Caller& caller, Handle device) const;
 };
 
+// For the formats with a scale for each short block. python/genai_ops/ops/mixed_linear.py describes
+// them. `caller` and `name` are the public function and its name for x, for errors.
+Results microscale(Call& call, Handle x, bool to_fp4, int64_t block, int64_t rounding, bool blocked,
+                   Handle global_scale, Handle m_sizes, Handle seed, std::string_view caller,
+                   std::string_view name);
+Results quantize_int4(Call& call, Handle x, int64_t block, Handle importance);
+
 class Quantize {
  public:
   // `x` is seen as rows along its last dimension; a 0-D tensor is one row of one.

@@ -1,4 +1,6 @@
 // The forward pass of the TBE module.
+#include "core/sparse/tbe_op.h"
+
 #include <cstring>
 
 #include "core/huge_pages.h"
@@ -30,7 +32,7 @@ std::vector<TbeFeature> features_of(const Call& call, const List& layout, Tensor
     const auto at = read<Placement>(reinterpret_cast<const uint8_t*>(numbers.data()), i);
     const RowFormat format = RowFormat(at.format);
     const bool remaps = at.remapping_size >= 0;
-    if (uint64_t(at.format) >= kRowFormats || at.dim < 1 || at.dim > 1 << 24 ||
+    if (uint64_t(at.format) >= kRowFormats || at.dim < 1 || at.dim > kWidestRow ||
         at.dim * code_bits(format) % 8 || at.row_bytes < used_bytes(format, at.dim) ||
         !is_inside(at.start, at.rows, at.row_bytes, tables.count()) ||
         (remaps && !is_inside(at.remapping_start, at.remapping_size, 1, remappings.count()))) {
@@ -61,7 +63,8 @@ Shape place_results(const Call& call, std::vector<TbeFeature>& features, const T
   for (TbeFeature& feature : features) {
     if (p.pooling != Pooling::none || feature.dim != first.dim ||
         (copies && feature.format != first.format)) {
-      call.fail("the tables do not suit the pooling_mode and output_dtype");
+      call.fail(copies ? "the tables do not suit the pooling_mode and output_dtype"
+                       : "the tables differ in their dim, which they may only with pooling");
     }
     feature.column = 0;
   }
@@ -69,8 +72,8 @@ Shape place_results(const Call& call, std::vector<TbeFeature>& features, const T
 }
 
 // Says where the first fault is. After a repair, its value is gone.
-std::string fault_text(Caller& caller, const TbeProblem& p, const uint64_t* first_faults,
-                       const Tensor& indices, const Tensor& offsets, const List& names) {
+std::string fault_text(const TbeProblem& p, const uint64_t* first_faults, const Tensor& indices,
+                       const Tensor& offsets, const TbeArguments& given) {
   const Tensor host_indices = indices.on_host(), host_offsets = offsets.on_host();
   const Counts starts{host_offsets.data(), offsets.dtype()};
   const auto item = [&](const Tensor& tensor, int64_t at) {
@@ -81,7 +84,7 @@ std::string fault_text(Caller& caller, const TbeProblem& p, const uint64_t* firs
   const auto place = [&](int64_t bag) {
     const int64_t feature = bag / p.batch;
     return ", in bag " + std::to_string(bag % p.batch) + " of feature " + std::to_string(feature) +
-           " (table " + caller.text(names[feature]) + ")";
+           " (table " + given.table_name(feature) + ")";
   };
   if (first_faults[0]) {
     const int64_t at = p.bags() + 1 - first_faults[0];
@@ -104,33 +107,51 @@ void write_back(Caller& caller, Handle given, const Tensor& used) {
   if (!original.overlaps_itself()) caller.copy(original, used);
 }
 
-Tensor tbe_lookup(Call& call, Handle tables_, Handle remappings_, Handle indices_, Handle offsets_,
-                  Handle per_sample_weights, Handle warnings_, List layout, List names,
+Tensor tbe_lookup(Call& call, Handle tables_, Handle remappings_, Handle indices, Handle offsets,
+                  Handle per_sample_weights, Handle warnings, List layout, List names,
                   int64_t pooling, int64_t bounds, Dtype output_dtype, int64_t exponent_bits,
                   int64_t exponent_bias) {
   call.set_name("IntNBitTableBatchedEmbeddingBagsCodegen");
   Tensor tables = call.tensor(tables_, "weights", kBytes);
   Tensor remappings = call.tensor(remappings_, "index_remapping", kIndices);
-  Tensor indices = call.tensor(indices_, "indices", kIndices);
-  Tensor offsets = call.tensor(offsets_, "offsets", kIndices);
-  auto weights = call.optional_tensor(per_sample_weights, "per_sample_weights", kFloats);
-  constexpr Dtype kCount[] = {Dtype::i64};
-  const Tensor warnings = call.tensor(warnings_, "bounds_check_warning", kCount);
-  call.require_one_value(warnings);
-  call.require_dims(indices, 1, 1, "[indices]");
   std::vector<TbeFeature> features = features_of(call, layout, tables, remappings);
-  const int64_t count = features.size();
-  if (uint64_t(pooling) > 2 || uint64_t(bounds) > 3 || exponent_bits < 1 || exponent_bits > 7 ||
-      exponent_bias < 0 || exponent_bias > 119 || int64_t(names.size()) != count) {
+  if (uint64_t(pooling) > 2 || uint64_t(bounds) > 3 || exponent_bits < 1 ||
+      exponent_bits > kMostExponentBits || exponent_bias < 0 || exponent_bias > kMostExponentBias ||
+      names.size() != features.size()) {
     call.fail("a mode, the FP8 format or the list of names is out of range");
   }
+  const auto table_name = [&](int64_t feature) { return call.caller().text(names[feature]); };
+  return look_up(call, std::move(features), warnings,
+                 {indices, offsets, per_sample_weights, pooling, bounds, output_dtype,
+                  exponent_bits, exponent_bias, table_name});
+}
+
+// A lookup touches another page for each row. Call this before the tables are written.
+Results advise_huge_pages(Call& call, Handle tensor_) {
+  const Tensor tensor = call.tensor(tensor_, "tensor", kBytes);
+  if (tensor.is_cpu() && tensor.is_contiguous()) use_huge_pages(tensor.data(), tensor.count());
+  return {};
+}
+
+}  // namespace
+
+Tensor look_up(Call& call, std::vector<TbeFeature> features, Handle fault_count,
+               const TbeArguments& given) {
+  Tensor indices = call.tensor(given.indices, "indices", kIndices);
+  Tensor offsets = call.tensor(given.offsets, "offsets", kIndices);
+  auto weights = call.optional_tensor(given.per_sample_weights, "per_sample_weights", kFloats);
+  constexpr Dtype kCount[] = {Dtype::i64};
+  const Tensor warnings = call.tensor(fault_count, "bounds_check_warning", kCount);
+  call.require_one_value(warnings);
+  call.require_dims(indices, 1, 1, "[indices]");
+  const int64_t count = features.size();
   if (offsets.dims() != 1 || offsets.count() == 0 || (offsets.count() - 1) % count) {
     call.fail_shape(offsets, "must hold " + std::to_string(count) + " * batch + 1 values");
   }
   if (offsets.dtype() == Dtype::i32 && indices.count() > INT32_MAX) {
     call.fail("offsets is int32, which cannot reach the end of " + indices.label());
   }
-  if (weights && Pooling(pooling) == Pooling::none) {
+  if (weights && Pooling(given.pooling) == Pooling::none) {
     call.fail("per_sample_weights is given, but PoolingMode.NONE has no sum to weight");
   }
   if (weights && weights->shape() != indices.shape()) {
@@ -146,15 +167,15 @@ Tensor tbe_lookup(Call& call, Handle tables_, Handle remappings_, Handle indices
   // Otherwise the repair of an index could move an offset that has been checked.
   if (indices.may_overlap(offsets)) call.fail("indices and offsets share memory");
   p.weights = weights ? weights->flat() : nullptr;
-  p.pooling = Pooling(pooling), p.bounds = Bounds(bounds);
-  p.fp8 = {int32_t(7 - exponent_bits), int32_t(exponent_bias)};
-  p.y_dtype = call.require_dtype(output_dtype, "output_dtype", kResults);
-  Tensor y = tables.new_empty(place_results(call, features, p), p.y_dtype, "output");
+  p.pooling = Pooling(given.pooling), p.bounds = Bounds(given.bounds);
+  p.fp8 = {int32_t(7 - given.exponent_bits), int32_t(given.exponent_bias)};
+  p.y_dtype = call.require_dtype(given.output_dtype, "output_dtype", kResults);
+  Tensor y = indices.new_empty(place_results(call, features, p), p.y_dtype, "output");
   p.y = y.matrix();
 
   uint64_t faults[3] = {};
   std::optional<Tensor> on_device;
-  if (!tables.is_cpu()) on_device = tables.new_empty({2}, Dtype::i64, "faults");
+  if (!indices.is_cpu()) on_device = indices.new_empty({2}, Dtype::i64, "faults");
   p.fault_count = on_device ? reinterpret_cast<uint64_t*>(warnings.data()) : faults;
   p.first_faults = on_device ? reinterpret_cast<uint64_t*>(on_device->data()) : faults + 1;
   call.launch(&Backend::tbe, p);
@@ -164,23 +185,15 @@ Tensor tbe_lookup(Call& call, Handle tables_, Handle remappings_, Handle indices
   if (on_device && fatal && call.can_wait())
     std::memcpy(faults + 1, on_device->on_host().data(), 16);
   if (!fatal && (on_device || faults[0]))
-    write_back(call.caller(), indices_, indices), write_back(call.caller(), offsets_, offsets);
+    write_back(call.caller(), given.indices, indices),
+        write_back(call.caller(), given.offsets, offsets);
   if ((faults[1] || faults[2]) && (fatal || p.bounds == Bounds::warning)) {
-    const std::string text = fault_text(call.caller(), p, faults + 1, indices, offsets, names);
+    const std::string text = fault_text(p, faults + 1, indices, offsets, given);
     if (fatal) call.fail(text);
     call.warn(text + "; bad indices became 0, and bad offsets were clamped");
   }
   return y;
 }
-
-// A lookup touches another page for each row. Call this before the tables are written.
-Results advise_huge_pages(Call& call, Handle tensor_) {
-  const Tensor tensor = call.tensor(tensor_, "tensor", kBytes);
-  if (tensor.is_cpu() && tensor.is_contiguous()) use_huge_pages(tensor.data(), tensor.count());
-  return {};
-}
-
-}  // namespace
 
 Ops tbe_ops() { return {{"_tbe_lookup", tbe_lookup}, {"advise_huge_pages", advise_huge_pages}}; }
 

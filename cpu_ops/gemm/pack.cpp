@@ -33,6 +33,7 @@ void pack_panels(const PackProblem& p, int threads) {
 void pack(const Kernels&, const PackProblem& p, int threads) {
   const WeightLayout& layout = p.layout;
   if (layout == k16x4) return pack_panels<16, uint32_t>(p, threads);
+  if (layout == k16x2) return pack_panels<16, uint16_t>(p, threads);
   if (layout == k16x1) return pack_panels<16, uint8_t>(p, threads);
   if (layout == k32x2) return pack_panels<32, uint16_t>(p, threads);
   if (layout == k32x4) return pack_panels<32, uint32_t>(p, threads);

@@ -6,6 +6,7 @@
 #include "core/formats.h"
 #include "core/gemm/packing.h"
 #include "core/mixed.h"
+#include "core/moe/moe_ops.h"
 #include "core/ops.h"
 #include "python/binding/snapshot.h"
 
@@ -19,7 +20,7 @@ nb::object run(const Op& op, Caller& caller, const nb::args& arguments) {
   if (arguments.size() != op.arity) return nb::not_implemented();
   Handle handles[Op::kMostArguments];
   for (size_t i = 0; i < op.arity; ++i)
-    handles[i] = handle_of(PyTuple_GET_ITEM(arguments.ptr(), i));
+    handles[i] = handle_of(NB_TUPLE_GET_ITEM(arguments.ptr(), i));
   const std::optional<Results> results = op.run(caller, handles);
   if (!results) return nb::not_implemented();
   if (results->form == Results::Form::single) return nb::borrow(of(results->tensors[0]));
@@ -92,7 +93,7 @@ nb::dict formats() {
         dict("element"_a = stored(format.element), "element_name"_a = name_of(format.element),
              "bits"_a = bit_width(format.element), "scale"_a = stored(format.scale),
              "block"_a = sizes(format.block), "is_mixed"_a = format.is_mixed(),
-             "tensor_scale"_a = format.tensor_scale,
+             "has_fp8_rows"_a = format.has_fp8_rows(), "tensor_scale"_a = format.tensor_scale,
              "activations"_a = torch_dtype_of(format.activations),
              "activation_block"_a = sizes(format.activation_block),
              "multiplies"_a = format.rule.multiplies, "amax_floor"_a = format.rule.amax_floor);
@@ -167,6 +168,8 @@ NB_MODULE(_core, module) {
   module.attr("GROUPWISE_SIDE") = kGroupwiseSide;
   module.attr("MIXED_BLOCK_UNIT") = kMixedBlockUnit;
   module.attr("SCALE_PANEL_ROWS") = kScalePanelRows;
+  module.attr("SWIGLU_ALPHA") = kSwigluAlpha;
+  module.attr("SWIGLU_LIMIT") = kSwigluLimit;
   module.attr("COMPILER") = GENAI_OPS_COMPILER;
   nb::module_ explained = module.def_submodule("explained");
   for (const auto family : kOpFamilies) {

@@ -28,9 +28,7 @@ inline nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
-inline nb::object call_method(nb::handle object, nb::handle name) {
-  return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
-}
+inline nb::object call_method(nb::handle object, nb::handle name) { return object.attr(name)(); }
 
 inline Handle handle_of(PyObject* object) { return {object == Py_None ? nullptr : object}; }
 inline nb::handle of(Handle h) { return h ? static_cast<PyObject*>(h.object) : Py_None; }
@@ -38,9 +36,9 @@ inline nb::handle of(const Tensor& tensor) { return of(tensor.handle()); }
 inline std::string text_of(nb::handle object) { return nb::str(object).c_str(); }
 
 inline Shape to_shape(const nb::object& tuple) {
-  Shape shape(PyTuple_GET_SIZE(tuple.ptr()));
+  Shape shape(NB_TUPLE_GET_SIZE(tuple.ptr()));
   for (size_t i = 0; i < shape.size(); ++i) {
-    shape[i] = nb::cast<int64_t>(nb::handle(PyTuple_GET_ITEM(tuple.ptr(), i)));
+    shape[i] = nb::cast<int64_t>(nb::handle(NB_TUPLE_GET_ITEM(tuple.ptr(), i)));
   }
   return shape;
 }
@@ -48,7 +46,7 @@ inline Shape to_shape(const nb::object& tuple) {
 inline nb::object to_tuple(const Shape& shape) {
   nb::object sizes = checked(PyTuple_New(shape.size()));
   for (size_t i = 0; i < shape.size(); ++i) {
-    PyTuple_SET_ITEM(sizes.ptr(), i, nb::int_(shape[i]).release().ptr());
+    NB_TUPLE_SET_ITEM(sizes.ptr(), i, nb::int_(shape[i]).release().ptr());
   }
   return sizes;
 }
@@ -129,8 +127,8 @@ class TorchCaller : public Caller {
     if (!nb::isinstance<nb::list>(of(h)) && !nb::isinstance<nb::tuple>(of(h))) return false;
     // The tuple keeps the items alive, should another thread change the list.
     PyObject* const items = of(keep(nb::tuple(of(h)))).ptr();
-    to.resize(PyTuple_GET_SIZE(items));
-    for (size_t i = 0; i < to.size(); ++i) to[i] = handle_of(PyTuple_GET_ITEM(items, i));
+    to.resize(NB_TUPLE_GET_SIZE(items));
+    for (size_t i = 0; i < to.size(); ++i) to[i] = handle_of(NB_TUPLE_GET_ITEM(items, i));
     return true;
   }
   std::string text(Handle h) override { return nb::repr(of(h)).c_str(); }
@@ -173,6 +171,7 @@ class TorchCaller : public Caller {
   }
 
   std::string device_name(const Tensor& t) override { return text_of(of(t).attr(torch.device)); }
+  std::string dtype_name(Dtype dtype) override { return std::string("torch.") + name_of(dtype); }
   std::string dtype_name(const Tensor& t) override { return text_of(of(t).attr(torch.dtype)); }
 
   int64_t storage_bytes(const Tensor& t) override {
@@ -189,10 +188,10 @@ class TorchCaller : public Caller {
     PyObject* arguments[kMostSpread + 2] = {of(like).ptr(), sizes.ptr()};
     const size_t count = 1 + (is_spread ? shape.size() : 1);
     for (size_t i = 1; is_spread && i < count; ++i)
-      arguments[i] = PyTuple_GET_ITEM(sizes.ptr(), i - 1);
+      arguments[i] = NB_TUPLE_GET_ITEM(sizes.ptr(), i - 1);
     arguments[count] = torch_dtype_of(dtype).ptr();
-    const Handle made = keep(checked(PyObject_VectorcallMethod(torch.new_empty.ptr(), arguments,
-                                                               count, torch.dtype_keyword.ptr())));
+    const Handle made = keep(checked(nb::detail::vectorcall_method(
+        torch.new_empty.ptr(), arguments, count, torch.dtype_keyword.ptr())));
     Shape strides(shape.size(), 1);
     for (size_t dim = shape.size(); dim-- > 1;) strides[dim - 1] = strides[dim] * shape[dim];
     return {*this, made, name, dtype, like.is_cpu(), data_of(of(made)), shape, std::move(strides)};

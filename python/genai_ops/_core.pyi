@@ -11,6 +11,8 @@ SHUFFLE_DEPTH: int
 GROUPWISE_SIDE: int
 MIXED_BLOCK_UNIT: int
 SCALE_PANEL_ROWS: int
+SWIGLU_ALPHA: float
+SWIGLU_LIMIT: float
 COMPILER: str
 explained: Any
 """For each kernel, a function that lists its launches."""

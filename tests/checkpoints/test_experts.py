@@ -233,5 +233,5 @@ def test_float_experts_through_transformers_interface(family):
     (model := copy.deepcopy(floats)).set_experts_implementation("genai_ops")
     with torch.profiler.profile() as profile:
         assert_near(model, floats, "bf16")
-    assert any(event.name == "genai_ops::_fused_moe" for event in profile.events())
+    assert any(event.name == "genai_ops::fused_moe" for event in profile.events())
     assert all(map(torch.equal, model.parameters(), floats.parameters()))

@@ -59,7 +59,7 @@ def test_experts_run_as_one_call(tmp_path, family, name):
         assert distance(ours(*inputs), theirs(*inputs).detach()) < 0.1
     assert type(ours) is Fp8Experts
     assert [each.name for each in profile.events() if "genai" in each.name] == [
-        "genai_ops::_fused_moe"
+        "genai_ops::fused_moe"
     ]
     assert distance(logits(model), logits(floats)) < 0.1
 

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import genai_ops
+from genai_ops.ops.codes import block_values, joined_nibbles
+from genai_ops.reference.linear import int4_scales
 from low_bit import random_bytes
-from support import BF16, E4M3, FLOATS, LAYOUTS, all_codes, assert_same, check_op, name_of
+from support import BF16, E4M3, FLOATS, LAYOUTS, all_codes, assert_same, check_op, laid_out, name_of
 
 pytestmark = pytest.mark.best_cpu_only
 
@@ -64,3 +66,22 @@ def test_the_table_saturates():
 @pytest.mark.parametrize("shape", [(16, 128), (2, 5, 64)], ids=name_of)
 def test_quantize_int4_preshuffle(backend, shape, options):
     check_op("quantize_int4_preshuffle", torch.randn(shape).to(BF16), 32, *options)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
+def test_the_recipes_search_for_scales(backend, dtype):
+    x = (torch.randn(3, 192) * 2.0 ** torch.randint(-12, 12, (3, 1))).to(dtype)
+    x[0, :64], x[1, 0] = 0, -x[1, :32].abs().max()
+    for block, layout in ((16, "contiguous"), (32, "padded rows"), (96, "transposed")):
+        codes, scale = torch.ops.genai_ops.quantize_int4(laid_out(x, layout), block, None)
+        assert_same(scale, int4_scales(x, block))
+        steps = (x.float() / scale.float().repeat_interleave(block, 1)).nan_to_num(0)
+        assert_same(codes, joined_nibbles(steps.round().clamp(-8, 7).to(torch.int8)))
+
+
+def test_the_search_follows_importance_and_keeps_a_nan(backend):
+    x, importance = torch.randn(3, 32), torch.full((32,), 1e-6)
+    x[0, 5], x[1, 3], x[2, 31], importance[5] = 1.2345, torch.nan, torch.inf, 1
+    codes, scale = torch.ops.genai_ops.quantize_int4(x, 32, importance)
+    assert abs(block_values(codes, "int4", scale)[0, 5] / 1.2345 - 1) < 2**-8
+    assert scale.isnan().flatten().tolist() == [False, True, True]

@@ -132,8 +132,8 @@ def test_a_fixed_scale_or_a_cap_takes_no_launch_of_its_own(
     units_run(simulator)
     with TorchWork() as work:
         layer(x)
-    quantizer = "_quantize_with_scale" if name == "input_scale" else "_quantize"
-    assert work.names == [quantizer, "_quantized_gemm"]
+    quantizer = "quantize_with_scale" if name == "input_scale" else "quantize"
+    assert work.names == [quantizer, "quantized_gemm"]
     assert "copies" not in units_run(simulator)
 
 

@@ -67,7 +67,7 @@ def predictions(make, sharding):
         result = model(DENSE, SPARSE)
     names = [event.name for event in profile.events()]
     return result, (
-        names.count("genai_ops::_tbe_lookup"),
+        names.count("genai_ops::tbe_lookup"),
         sum(name.startswith("fbgemm::int_nbit") for name in names),
     )
 

@@ -422,5 +422,5 @@ def test_it_exports(tmp_path):
     _, fused = pair(use_cache=False)
     torch.export.save(torch.export.export(fused, (IDS,)), tmp_path / "model.pt2")
     program = torch.export.load(tmp_path / "model.pt2")
-    assert "genai_ops._block_output" in program.graph_module.code
+    assert "genai_ops.block_output" in program.graph_module.code
     assert_same(program.module()(IDS).logits, fused(IDS).logits)

@@ -16,6 +16,7 @@ import torch
 import genai_ops
 from genai_ops._schemas import SCHEMAS
 from genai_ops.compat import renames
+from genai_ops.ops.registry import DECLARED
 
 SNAPSHOT = Path(__file__).with_name("signatures.txt")
 
@@ -37,7 +38,7 @@ def described(function):
 
 def public_api():
     found = {}
-    for module in (genai_ops, genai_ops.nn, genai_ops.tbe, genai_ops.compat):
+    for module in (genai_ops, genai_ops.nn, genai_ops.tbe, genai_ops.compat, genai_ops.weights):
         for name in getattr(module, "__all__", ()):
             value, path = getattr(module, name), f"{module.__name__}.{name}"
             if isinstance(value, enum.EnumMeta):
@@ -51,7 +52,7 @@ def public_api():
                     if str(getattr(f, "__module__", "")).startswith("genai_ops")
                 }
                 found |= {f"{path}.{n}": described(f) for n, f in methods.items() if n[0] != "_"}
-    for op in SCHEMAS:  # Exported programs hold the private ones too.
+    for op in {*SCHEMAS, *DECLARED}:  # Exported programs hold the private ones too.
         schema = getattr(torch.ops.genai_ops, op).default._schema
         returns = " ".join(str(each.type) for each in schema.returns) or "nothing"
         found[f"torch.ops.genai_ops.{op}"] = [f"gives {returns}"] + [

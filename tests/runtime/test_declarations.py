@@ -21,7 +21,7 @@ from support import assert_same, rowwise_operands, run_python
 @pytest.fixture
 def op(monkeypatch):
     """The decorator, with tables that other tests do not see."""
-    for table in ("SCHEMAS", "FUNCTIONS", "UPSTREAM"):
+    for table in ("SCHEMAS", "DECLARED", "FUNCTIONS", "UPSTREAM"):
         monkeypatch.setattr(registry, table, {})
     return registry.op
 

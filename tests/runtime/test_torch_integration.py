@@ -63,7 +63,7 @@ def test_tracers_see_the_layer(trace):
 def test_the_profiler_sees_the_layer():
     with torch.profiler.profile() as profile:
         Fp8Linear(8, 8)(torch.ones(8))
-    assert "genai_ops::_quantized_linear" in {event.name for event in profile.events()}
+    assert "genai_ops::quantized_linear" in {event.name for event in profile.events()}
 
 
 def test_a_lazily_negated_input():

@@ -1,65 +1,98 @@
-"""A built wheel, and an install from a git URL, each work outside the checkout."""
+"""The wheel, a source archive and an install from a git URL each work outside the checkout."""
 
+import os
 import re
 import subprocess
 import sys
 import sysconfig
 import venv
+import zipfile
+from pathlib import Path
 
 import pytest
 
+from genai_ops.runtime.libraries import FOLDER
 from support import ROOT, table_rows
 
-pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
+pytestmark = pytest.mark.slow
+
+SHARES_THE_POOL = """
+import os, re, torch, genai_ops
+torch.set_num_threads(2)
+x = torch.ones(512, 512)
+(x + x).sum()
+threads = len(os.listdir("/proc/self/task"))
+genai_ops.nn.Fp8Linear(512, 512)(x)
+assert len(os.listdir("/proc/self/task")) == threads
+(runtime,) = set(re.findall(r"/.*libgomp.*", open("/proc/self/maps").read()))
+assert "/torch/" in runtime
+print(genai_ops._core.__file__)
+"""
 
 
-def run(*command, cwd):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+def run(*command, cwd, **environment):
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-def built_wheel(folder):
-    # `build` makes the wheel from a source archive, which checks that too.
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT, cwd=folder)
-    return next(folder.glob("*.whl"))
+def audited_wheel(_):
+    found = list(ROOT.glob("dist/*.whl"))
+    assert len(found) == 1, "`make wheel` builds it"
+    return found[0]
+
+
+def source_archive(folder):
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, ROOT, cwd=folder)
+    return next(folder.glob("*.tar.gz"))
 
 
 def git_url(_):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [built_wheel, git_url])
-def test_install(tmp_path, source):
+def test_what_the_wheel_holds():
+    wheel = audited_wheel(None)
+    assert re.search(r"-cp310-abi3-manylinux_2_\d+_", wheel.name)
+    names = [Path(each) for each in zipfile.ZipFile(wheel).namelist()]
+    libraries = {each.name for each in names if ".so" in each.suffixes}
+    assert libraries == {each.name for each in FOLDER.glob("*.so")}
+    others = {"py.typed", "report.html", "genai_ops.h", "genai_opsConfig.cmake"}
+    assert others < {each.name for each in names}
+
+
+@pytest.mark.parametrize(
+    ("source", "runs_the_demo"),
+    [
+        (audited_wheel, False),
+        pytest.param(source_archive, False, marks=pytest.mark.exhaustive),
+        pytest.param(git_url, True, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_install(tmp_path, source, runs_the_demo):
     home = tmp_path / "venv"
-    venv.create(home, with_pip=True)
-    python = home / "bin/python"
-    # Borrows torch and the rest, but not the editable install, whose own .pth file is not followed.
+    venv.create(home)
+    python, command = home / "bin/python", home / "bin/genai-ops"
+    # Borrows pip, torch and the rest, but not the editable install, whose .pth file is not followed.
     site = next(home.glob("lib/python*/site-packages"))
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    run(
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--ignore-installed",
-        source(tmp_path),
-        cwd=tmp_path,
-    )
+    install = "-m", "pip", "install", "--no-deps", "--ignore-installed", source(tmp_path)
+    without_a_compiler = {"cwd": tmp_path, "PATH": str(home / "bin")}
+    run(python, *install, **without_a_compiler if source is audited_wheel else {"cwd": tmp_path})
 
-    code = "import torch, genai_ops; genai_ops.nn.Fp8Linear(8, 8)(torch.ones(8))"
-    where = run(python, "-c", f"{code}; print(genai_ops._core.__file__)", cwd=tmp_path)
-    assert where.startswith(str(site))
-    assert (site / "genai_ops/py.typed").exists()
-    assert (site / "genai_ops/bench/report.html").exists()
-    info = run(home / "bin/genai-ops", "info", cwd=tmp_path)
-    assert re.search("back end cpu +(generic|avx|amx)", info)
-    if source is not built_wheel:  # The demo takes a minute.
-        return
-    output = run(home / "bin/genai-ops", "demo", cwd=tmp_path)
-    ratios = {row[0]: row[-1] for row in table_rows(output)}
-    assert float(ratios["tokens per second"]) > 0
-    assert 0.5 < float(ratios["weight memory, MiB"]) < 0.65
-    assert 0.95 < float(ratios["perplexity"]) < 1.1
-    assert "Fp8Linear 1x4096x4096" in ratios
+    assert run(python, "-c", SHARES_THE_POOL, **without_a_compiler).startswith(str(site))
+    package = Path(run(command, "info", "--cmake-dir", **without_a_compiler).strip())
+    assert package == site / "genai_ops/cmake"
+    cmake = Path(sys.executable).with_name("cmake")
+    run(cmake, ROOT / "examples/gemm", "-Bbuild", f"-Dgenai_ops_DIR={package}", cwd=tmp_path)
+    run(cmake, "--build", "build", cwd=tmp_path)
+    assert run("build/gemm", cwd=tmp_path).startswith("rowwise on ")
+    if runs_the_demo:
+        output = run(command, "demo", "--recipe", "rowwise", **without_a_compiler)
+        ratios = {row[0]: row[-1] for row in table_rows(output)}
+        assert float(ratios["tokens per second"]) > 0
+        assert 0.5 < float(ratios["weight memory, MiB"]) < 0.65
+        assert 0.95 < float(ratios["perplexity"]) < 1.1
+        assert "Fp8Linear 1x4096x4096" in ratios

@@ -18,6 +18,7 @@ from genai_ops.bench.case import NotMeasured
 from genai_ops.bench.text import WINDOW, longest_window, sample_text
 from genai_ops.checkpoints import hub, schemes, skeleton
 from genai_ops.nn.convert import is_quantized
+from genai_ops.runtime.extras import require_transformers
 from genai_ops.runtime.files import BadFileError
 from genai_ops.weights.recipes import FORMATS
 
@@ -44,6 +45,7 @@ def load(name: str) -> tuple[Any, Any]:
 
 def load_as_stored(name: str, dtype: torch.dtype, device: str = "cpu") -> tuple[Any, Any]:
     """The tokenizer and a causal language model, which may be quantized."""
+    require_transformers(name)
     try:
         folder = hub.folder_of(name)
     except hub.UnreachableError as error:

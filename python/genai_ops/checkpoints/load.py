@@ -13,6 +13,7 @@ from genai_ops.nn import acceleration
 from genai_ops.nn.calibration import Batches
 from genai_ops.nn.convert import is_quantized
 from genai_ops.runtime.dtypes import FLOAT_DTYPES
+from genai_ops.runtime.extras import require_transformers
 from genai_ops.runtime.files import BadFileError
 from genai_ops.runtime.host import release_freed_memory
 from genai_ops.weights.recipes import check_activations, check_recipe
@@ -46,6 +47,7 @@ def load_model(
         accelerate: Calls `genai_ops.accelerate` on it.
         options: For `from_pretrained`, such as `revision`, `device_map` or `tp_plan`.
     """
+    require_transformers("load_model")
     from genai_ops.checkpoints.quantizer import GenAIOpsConfig
 
     if recipe is not None:

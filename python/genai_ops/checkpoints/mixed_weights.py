@@ -10,9 +10,9 @@ from torch import Tensor
 from genai_ops.checkpoints import words
 from genai_ops.checkpoints.weights import StoredWeight
 from genai_ops.checkpoints.words import PER_WORD
-from genai_ops.nn.shares import Share
 from genai_ops.ops.codes import joined_nibbles, scale_values, split_nibbles
 from genai_ops.weights.recipes import FORMATS, QuantizedWeight
+from genai_ops.weights.shares import Share
 
 _FLOATS = ("BF16", "F16", "F32")
 _SCALE_DTYPES = {torch.uint8: ("U8", "F8_E8M0"), torch.float8_e4m3fn: ("F8_E4M3",)}

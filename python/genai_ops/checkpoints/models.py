@@ -13,6 +13,7 @@ from genai_ops.nn.calibration import Batches
 from genai_ops.nn.convert import is_quantized, quantized_elements, replace_layers
 from genai_ops.nn.embedding import TiedEmbedding
 from genai_ops.nn.head import replace_head
+from genai_ops.runtime.extras import require_transformers_for
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,6 +40,7 @@ def quantize_model(
             linear layer gets a fixed input scale.
         activations: "int8" multiplies 4-bit weights in integers, which is faster on a CPU.
     """
+    require_transformers_for("quantize_model", model)
     replace_layers(model, recipe, skip, calibration, activations)
     guard_weight_readers(model)
     return model
@@ -49,6 +51,7 @@ def quantize_head(model: Model) -> Model:
 
     An embedding that is tied to the head shares its codes. The head's input is not rounded to INT8.
     """
+    require_transformers_for("quantize_head", model)
     # Transformers works out ties from the parameters' names, so it must see the float layers.
     inner: list[Any] = list(model.modules()) if isinstance(model, nn.Module) else []
     ties = {each: _ties_of(each) for each in inner if "all_tied_weights_keys" in vars(each)}

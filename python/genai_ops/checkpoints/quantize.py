@@ -25,12 +25,12 @@ from genai_ops.checkpoints.streaming import weight_names
 from genai_ops.nn.expert_kinds import PROJECTIONS, Kind, kind_of
 from genai_ops.nn.expert_weights import recipe_for_experts
 from genai_ops.nn.floats import is_conv1d, is_linear
-from genai_ops.nn.linear import check_weight
 from genai_ops.nn.selection import Selection
-from genai_ops.nn.shares import Share
 from genai_ops.runtime.atomic import DRAFT_PREFIX
 from genai_ops.runtime.files import BadFileError, refuse_to_overwrite
+from genai_ops.weights.checks import check_weight
 from genai_ops.weights.recipes import FORMATS, QuantizedWeight, quantize_weight
+from genai_ops.weights.shares import Share
 
 # The same weights in other formats. Beside the new config, a loader could take them for codes.
 _FLOAT_COPIES = (

@@ -24,6 +24,7 @@ from genai_ops.nn.expert_weights import ExpertWeights
 from genai_ops.nn.experts import PROJECTIONS, QuantizedExperts, is_fused_experts
 from genai_ops.nn.head import QuantizedHead
 from genai_ops.nn.linear import QuantizedLinear
+from genai_ops.runtime.extras import require_transformers_for
 from genai_ops.runtime.tensors import require_dense
 from genai_ops.weights.recipes import FORMATS, INPUT_SCALES, QuantizedWeight, quantize_weight
 
@@ -42,6 +43,7 @@ def save_with_files(
     model: Any, folder: Path, files: Iterable[Path], max_shard_bytes: int = DEFAULT_SHARD_BYTES
 ) -> None:
     """As `save_model`, with copies of `files` that appear in the same step."""
+    require_transformers_for("save_model", model)
     if not isinstance(model, nn.Module) or not hasattr(model, "all_tied_weights_keys"):
         raise TypeError(
             f"save_model: model is a {type(model).__name__}, but must be a transformers model"

@@ -14,9 +14,9 @@ from genai_ops.checkpoints.files import Tensors
 from genai_ops.checkpoints.stacks import StoredStack
 from genai_ops.checkpoints.weights import StoredWeight, read_share
 from genai_ops.nn.expert_kinds import Kind
-from genai_ops.nn.shares import Share
 from genai_ops.ops.linear import per_element
 from genai_ops.weights.recipes import QuantizedWeight
+from genai_ops.weights.shares import Share
 
 Value = Tensor | QuantizedWeight
 

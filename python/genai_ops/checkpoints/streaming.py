@@ -21,10 +21,11 @@ from genai_ops.nn.expert_kinds import Kind, kind_of
 from genai_ops.nn.expert_weights import ExpertWeights, recipe_for_experts
 from genai_ops.nn.experts import experts_type
 from genai_ops.nn.floats import is_conv1d, is_linear
-from genai_ops.nn.linear import check_weight, linear_type
-from genai_ops.nn.shares import Share
+from genai_ops.nn.linear import linear_type
 from genai_ops.runtime.files import BadFileError
+from genai_ops.weights.checks import check_weight
 from genai_ops.weights.recipes import FORMATS, QuantizedWeight, quantize_weight
+from genai_ops.weights.shares import Share
 
 
 def weight_names(path: str, module: nn.Module) -> list[str]:

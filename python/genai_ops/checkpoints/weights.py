@@ -8,11 +8,11 @@ from torch import Tensor
 
 from genai_ops.checkpoints.files import Tensors
 from genai_ops.checkpoints.schemes import STORABLE, Scheme, kind_of
-from genai_ops.nn.shares import Share
 from genai_ops.ops.fakes import count_blocks
 from genai_ops.ops.linear import per_element
 from genai_ops.runtime.dtypes import FLOAT_DTYPES
 from genai_ops.weights.recipes import QuantizedWeight, format_of, scale_shape
+from genai_ops.weights.shares import Share
 
 _E8M0_NAN = 255
 _WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight")

@@ -16,8 +16,10 @@ from genai_ops.bench.case import NotMeasured
 from genai_ops.bench.worker import WorkerError
 from genai_ops.cli import bench, bump, compare, demo, evaluate, explain, info, quantize, tune
 from genai_ops.cli.output import complain
+from genai_ops.runtime.extras import OldTransformersError
 from genai_ops.runtime.files import BadFileError
 
+_EXPECTED = (BadFileError, NotMeasured, WorkerError, OSError, OldTransformersError)
 # How torch, C++ and Rust say it, none of them with a MemoryError.
 _OUT_OF_MEMORY = re.compile("(?i)can(no|')t allocate memory|out of memory|bad_alloc|MemoryError")
 
@@ -44,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 complain("interrupted")
                 return INTERRUPTED
             reason = " ".join(str(error).split())
-            if isinstance(error, BadFileError | NotMeasured | WorkerError | OSError):
+            if isinstance(error, _EXPECTED):
                 complain(reason)
             elif isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(reason):
                 complain("out of memory" + f": {reason}" * bool(reason))

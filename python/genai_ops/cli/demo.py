@@ -14,6 +14,7 @@ from genai_ops.cli import bench
 from genai_ops.cli.output import Steps, complain, cpu_is_usable, new_table, show
 from genai_ops.nn import ALL_RECIPES
 from genai_ops.nn.convert import is_quantized
+from genai_ops.runtime.extras import require_transformers
 
 _TOKENS, _ROUNDS, _WINDOWS = 48, 3, 2
 
@@ -39,6 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require_transformers("demo")
     if not cpu_is_usable():
         return 2
     try:

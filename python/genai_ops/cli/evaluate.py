@@ -14,6 +14,7 @@ from genai_ops.bench.figures import printable
 from genai_ops.cli.output import Steps, complain, cpu_is_usable, new_table, show
 from genai_ops.nn import ALL_RECIPES
 from genai_ops.nn.convert import is_quantized, set_activations
+from genai_ops.runtime.extras import require_transformers
 
 _WORST_LAYERS = 5
 
@@ -41,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require_transformers("evaluate")
     if not cpu_is_usable():
         return 2
     try:

@@ -8,17 +8,29 @@ import torch
 
 import genai_ops
 from genai_ops.cli.amd_devices import amd_devices
+from genai_ops.cli.output import complain
 from genai_ops.runtime import core
 from genai_ops.runtime.backends import LIBRARIES
 from genai_ops.runtime.host import cpu_name
-from genai_ops.runtime.libraries import build_record
+from genai_ops.runtime.libraries import FOLDER, build_record
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cmake-dir",
+        action="store_true",
+        help="print only the folder of the CMake package, for -Dgenai_ops_DIR",
+    )
     parser.set_defaults(run=run)
 
 
-def run(_: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> int:
+    if args.cmake_dir:
+        if not (FOLDER / "cmake").is_dir():
+            complain("--cmake-dir: this build has no C library, since GENAI_OPS_C_LIBRARY was OFF")
+            return 2
+        print(FOLDER / "cmake")
+        return 0
     lines = {
         "genai-ops": f"{genai_ops.__version__}, built with {core.COMPILER}",
         "python": platform.python_version(),

@@ -17,6 +17,7 @@ from genai_ops.cli.output import Steps, complain, progress
 from genai_ops.nn import ALL_RECIPES, QuantizedLinear
 from genai_ops.nn.calibration import check_calibration, input_moments, input_scales
 from genai_ops.nn.convert import in_units
+from genai_ops.runtime.extras import require_transformers
 from genai_ops.weights.recipes import FORMATS
 
 _TOKENS = 16384
@@ -44,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require_transformers("quantize")
     skip = [name.strip() for name in args.skip.split(",") if name.strip()]
     try:
         calibrate = None

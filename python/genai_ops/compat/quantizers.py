@@ -40,5 +40,7 @@ def triton_quantize_fp8_tensor(a: Tensor) -> tuple[Tensor, Tensor]:
 
 
 _library = torch.library.Library("genai_ops", "FRAGMENT")
-_library.define("_mslk_quantize_fp8_tensor(Tensor a, bool use_triton=True) -> (Tensor, Tensor)")
-_library.impl("_mslk_quantize_fp8_tensor", quantize_fp8_tensor, "CompositeImplicitAutograd")
+# Programs that were exported earlier hold the second name.
+for _name in ("mslk_quantize_fp8_tensor", "_mslk_quantize_fp8_tensor"):
+    _library.define(f"{_name}(Tensor a, bool use_triton=True) -> (Tensor, Tensor)")
+    _library.impl(_name, quantize_fp8_tensor, "CompositeImplicitAutograd")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from genai_ops.checkpoints import schemes
+from genai_ops.runtime.extras import require_transformers
 from genai_ops.runtime.files import BadFileError
 
 
@@ -15,6 +16,7 @@ def install_in_transformers() -> None:
 
     Float checkpoints, other formats and calls with another `quantization_config` load as before.
     """
+    require_transformers("install_in_transformers")
     from transformers import modeling_utils
 
     from genai_ops.checkpoints.quantizer import GenAIOpsConfig

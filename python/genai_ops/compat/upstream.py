@@ -139,7 +139,7 @@ def install() -> None:
     sys.meta_path.append(_Lacking())
     ours = {op: getattr(torch.ops.genai_ops, op) for op in FUNCTIONS}
     triton = {op: ours[op] for op in UPSTREAM["torch.ops.triton"]} | triton_gemms.TRITON_OPS
-    triton["quantize_fp8_tensor"] = torch.ops.genai_ops._mslk_quantize_fp8_tensor
+    triton["quantize_fp8_tensor"] = torch.ops.genai_ops.mslk_quantize_fp8_tensor
     for name, members in (("fbgemm", ours), ("mslk", ours), ("triton", triton)):
         namespace = getattr(torch.ops, name)
         namespace.__class__ = _Namespace

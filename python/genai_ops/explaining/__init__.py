@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from genai_ops.explaining import calls
 from genai_ops.explaining.targets import backend_to_explain
+from genai_ops.ops.registry import DECLARED
 from genai_ops.runtime import core
 
 LONGEST_SIDE, LARGEST_OPERAND, MOST_GROUPS = 2**26, 2**38, 4096
@@ -52,9 +53,7 @@ class _Listener(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "genai_ops":
-            name = func._opname
-            if not hasattr(core.explained, name):  # One half of an op that returns its output.
-                name = name.removeprefix("_").rpartition("_")[0]
+            name = DECLARED[func._opname].__name__
             defaults = (each.default_value for each in func._schema.arguments[len(args) :])
             steps, warnings = getattr(core.explained, name)(*self.target, *args, *defaults)
             self.steps += map(Step._make, steps)

@@ -11,6 +11,7 @@ from genai_ops.nn.block_steps import Step, inputs_of, mlp_of, output_of
 from genai_ops.nn.convert import say
 from genai_ops.nn.fused_block import CALLS, PLAN, FusedBlock
 from genai_ops.nn.known_blocks import plan_for
+from genai_ops.runtime.extras import require_transformers_for
 
 Model = TypeVar("Model", bound=nn.Module)
 _STEPS = ("attention", "MLP")
@@ -49,6 +50,7 @@ def _blocks(caller: str, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The modules that transformers counts as a model's blocks, or that look like one."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller}: model must be a Module, not {type(model).__name__}")
+    require_transformers_for(caller, model)
     listed = {
         name for each in model.modules() for name in getattr(each, "_no_split_modules", None) or ()
     }

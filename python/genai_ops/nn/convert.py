@@ -14,10 +14,11 @@ from genai_ops.nn.expert_weights import ExpertWeights
 from genai_ops.nn.experts import QuantizedExperts, experts_type, is_fused_experts
 from genai_ops.nn.floats import has_hooks, is_conv1d, is_linear, matrix_of
 from genai_ops.nn.fused_block import CALLS
-from genai_ops.nn.linear import Layer, QuantizedLinear, check_weight, linear_type
+from genai_ops.nn.linear import Layer, QuantizedLinear, linear_type
 from genai_ops.nn.migration import accept_floats
 from genai_ops.nn.selection import Selection, record
 from genai_ops.runtime.loading import require_own_memory
+from genai_ops.weights.checks import check_weight
 from genai_ops.weights.recipes import FORMATS, check_activations, check_recipe, quantize_weight
 
 _logger = logging.getLogger("genai_ops")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from genai_ops.nn import mixed
-from genai_ops.nn.linear import QuantizedLinear, check_weight
+from genai_ops.nn.linear import QuantizedLinear, check_bias
 from genai_ops.nn.packed import PackedModule
 from genai_ops.ops import fnuz
 from genai_ops.ops.checks import refuse_shape, require_tensor
@@ -19,8 +19,8 @@ from genai_ops.ops.grouped import f8f8bf16_groupwise_grouped, f8f8bf16_rowwise_g
 from genai_ops.ops.quantize import quantize_fp8_group
 from genai_ops.runtime import loading
 from genai_ops.runtime.backends import own_fp8
-from genai_ops.runtime.dtypes import FLOAT_DTYPES
 from genai_ops.runtime.host import on_huge_pages
+from genai_ops.weights.checks import check_weight, checked
 from genai_ops.weights.packing import best_layout, pack, unpack
 from genai_ops.weights.recipes import (
     BLOCK,
@@ -32,6 +32,7 @@ from genai_ops.weights.recipes import (
     quantize_weight,
     why_unfit,
 )
+from genai_ops.weights.shards import unbind
 
 Weights = TypeVar("Weights", bound="ExpertWeights")
 
@@ -52,8 +53,8 @@ def _scheme_of(weight: QuantizedWeight) -> tuple[Any, ...]:
 class ExpertWeights(PackedModule):
     """[experts, N, K], quantized by any of `ALL_RECIPES` and packed, for `fused_moe`.
 
-    Make one with `from_float` or `from_layers`. Its state dict has `QuantizedLinear`'s keys, and
-    every tensor but `input_scale_ub` has the experts as its first dimension.
+    Make one with `from_float`, `from_quantized` or `from_layers`. Its state dict has
+    `QuantizedLinear`'s keys, and every tensor but `input_scale_ub` has the experts as its first dimension.
     """
 
     def __init__(self, count: int, weights: Iterable[QuantizedWeight]) -> None:
@@ -131,12 +132,41 @@ class ExpertWeights(PackedModule):
         check_weight(caller, "weight", weight.detach())
         if reason := why_unfit(recipe, weight.shape[2]):
             raise ValueError(f"{caller}: {reason}")
-        if bias is not None:
-            require_tensor(caller, "bias", bias, FLOAT_DTYPES)
-            if bias.shape != weight.shape[:2]:
-                refuse_shape(caller, "bias", bias, f"must be {list(weight.shape[:2])}")
+        check_bias(caller, bias, weight.shape[:2], weight.device)
         each_quantized = (quantize_weight(recipe, each.contiguous()) for each in weight.detach())
         return cls(len(weight), each_quantized)._finished(bias, activations)
+
+    @classmethod
+    def from_quantized(
+        cls: type[Weights],
+        weights: QuantizedWeight | Sequence[QuantizedWeight],
+        bias: Tensor | None = None,
+        activations: str | None = None,
+    ) -> Weights:
+        """Packs codes and scales, with no rounding: one weight [E, N, K], or one for each expert.
+
+        `bias` is [E, N]. A `tensorwise` weight runs as `rowwise`.
+        """
+        caller = f"{cls.__name__}.from_quantized"
+        given = unbind(weights) if isinstance(weights, QuantizedWeight) else weights
+        if not isinstance(given, Sequence) or not given:
+            raise TypeError(
+                f"{caller}: weights must be a QuantizedWeight, or a list of one or more"
+            )
+        experts = [checked(caller, f"weights[{index}]", each) for index, each in enumerate(given)]
+        first = experts[0]
+        check_activations(caller, first.recipe, activations)
+        check_bias(caller, bias, (len(experts), first.shape[0]), first.codes.device)
+        return cls._stacking(caller, len(experts), experts)._finished(bias, activations)
+
+    @classmethod
+    def _stacking(
+        cls: type[Weights], caller: str, count: int, experts: Iterable[QuantizedWeight]
+    ) -> Weights:
+        try:
+            return cls(count, experts)
+        except ValueError as error:
+            raise ValueError(f"{caller}: {error}") from None
 
     @classmethod
     def from_layers(cls: type[Weights], layers: Sequence[QuantizedLinear]) -> Weights:
@@ -149,10 +179,7 @@ class ExpertWeights(PackedModule):
             raise ValueError(f"{caller}: only some of the layers have a bias")
         if len({each.activations == "int8" for each in layers}) > 1:
             raise ValueError(f"{caller}: only some of the layers have int8 activations")
-        try:
-            weights = cls(len(layers), (each._held() for each in layers))
-        except ValueError as error:
-            raise ValueError(f"{caller}: {error}") from None
+        weights = cls._stacking(caller, len(layers), (each._held() for each in layers))
         return weights._finished(torch.stack([*biases]) if biases else None, layers[0].activations)
 
     def _finished(self: Weights, bias: Tensor | None, activations: str | None) -> Weights:

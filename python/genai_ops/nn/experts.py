@@ -14,11 +14,11 @@ from genai_ops.nn.expert_kinds import is_fused_experts as is_fused_experts
 from genai_ops.nn.expert_weights import ExpertWeights
 from genai_ops.nn.expert_weights import Projection as Projection
 from genai_ops.nn.expert_weights import recipe_for_experts as recipe_for_experts
-from genai_ops.nn.linear import check_weight
 from genai_ops.nn.packed import REFUSED
 from genai_ops.ops.experts import Activation, fused, in_steps
 from genai_ops.runtime import loading
 from genai_ops.runtime.tensors import require_dense
+from genai_ops.weights.checks import check_weight
 from genai_ops.weights.recipes import (
     ALL_RECIPES,
     FORMATS,

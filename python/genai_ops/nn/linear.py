@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from genai_ops.nn.packed import PackedModule
+from genai_ops.ops.checks import refuse_shape, require_tensor
 from genai_ops.ops.derivatives import is_differentiated
 from genai_ops.ops.linear import _quantized_gemm, _quantized_linear, _with_linear_gradient
 from genai_ops.ops.mixed_linear import _mixed_linear
-from genai_ops.runtime import core
 from genai_ops.runtime.dtypes import FLOAT_DTYPES
 from genai_ops.runtime.loading import require_own_memory
 from genai_ops.runtime.tensors import require_dense
+from genai_ops.weights.checks import check_sizes, check_weight, checked, require_float
 from genai_ops.weights.recipes import (
     ALL_RECIPES,
     BLOCK,
@@ -42,21 +43,20 @@ def check_convertible(caller: str, name: str, linear: nn.Module) -> None:
     require_own_memory(caller, linear, f"{name}.")
 
 
-def _require_float(caller: str, name: str, x: Tensor) -> None:
-    if x.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"{caller}: {name} has dtype {x.dtype}, but must be one of {FLOAT_DTYPES}")
+def check_bias(
+    caller: str, bias: Tensor | None, shape: tuple[int, ...], device: torch.device
+) -> None:
+    if bias is None:
+        return
+    require_tensor(caller, "bias", bias, FLOAT_DTYPES)
+    if bias.shape != shape:
+        refuse_shape(caller, "bias", bias, f"must be {list(shape)}")
+    if bias.device != device:
+        raise ValueError(f"{caller}: bias is on {bias.device}, but the weight is on {device}")
 
 
-def check_weight(caller: str, name: str, weight: Tensor) -> None:
-    require_dense(caller, name, weight)
-    if hasattr(weight, "__tensor_flatten__"):  # As torchao's, or a DTensor.
-        raise TypeError(
-            f"{caller}: {name} is a {type(weight).__name__}, which is quantized or sharded "
-            "already; start from the float model"
-        )
-    _require_float(caller, name, weight)
-    if not weight.is_meta and weight.numel() and not torch.stack(weight.aminmax()).isfinite().all():
-        raise ValueError(f"{caller}: {name} holds NaN or infinity, so it has no scale")
+def _own(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
 class QuantizedLinear(PackedModule):
@@ -64,7 +64,7 @@ class QuantizedLinear(PackedModule):
 
     The output has the input's dtype: bf16, fp16 or fp32.
 
-    Make one with `from_float`, or construct one and load a state dict. That holds `weight`
+    Make one with `from_float` or `from_quantized`, or construct one and load a state dict. That holds `weight`
     (codes, [N, K]), `weight_scale` (fp32, 2-D) and `bias`. `dtype` is the bias's. It may also hold
     `input_scale`, a fixed scale for the input, or `input_scale_ub`, a cap on its magnitude.
     `block_size` replaces the block of a recipe whose scales vary along K.
@@ -93,22 +93,9 @@ class QuantizedLinear(PackedModule):
         caller = type(self).__name__
         check_recipe(caller, recipe, self._recipes)
         check_activations(caller, recipe, activations)
-        is_mixed = FORMATS[recipe].is_mixed
-        unit = core.MIXED_BLOCK_UNIT if is_mixed else core.BLOCK_DEPTH_UNIT
-        for name, size in (("in_features", in_features), ("out_features", out_features)):
-            if size < 0:
-                raise ValueError(f"{caller}: {name} is {size}, but must not be negative")
+        check_sizes(caller, recipe, out_features, in_features, block_size)
         if block_size is None:
             block_size = FORMATS[recipe].block if FORMATS[recipe].is_blocked else BLOCK
-        elif len(block_size) != 2 or min(block_size) < 1 or block_size[1] % unit:
-            raise ValueError(
-                f"{caller}: block_size is {block_size}, but must be a block's N and K, "
-                f"with K a multiple of {unit}"
-            )
-        if is_mixed and block_size[0] != 1:
-            raise ValueError(f"{caller}: block_size is {block_size}, but a {recipe} block's N is 1")
-        if reason := why_unfit(recipe, in_features, block_size):
-            raise ValueError(f"{caller}: {reason}")
         self.activations = activations
         self.in_features, self.out_features, self.recipe = in_features, out_features, recipe
         self.block_size = (block_size[0], block_size[1])
@@ -139,6 +126,25 @@ class QuantizedLinear(PackedModule):
         layer = cls._holding(quantize_weight(recipe, linear.weight.detach()), bias)
         layer.activations = activations
         return layer.train(linear.training)
+
+    @classmethod
+    def from_quantized(
+        cls: type[Layer],
+        weight: QuantizedWeight,
+        bias: Tensor | None = None,
+        activations: str | None = None,
+    ) -> Layer:
+        """Pack codes and scales for their device's back end, with no rounding. It copies them."""
+        caller = f"{cls.__name__}.from_quantized"
+        weight = checked(caller, "weight", weight)
+        check_recipe(caller, weight.recipe, cls._recipes)
+        check_activations(caller, weight.recipe, activations)
+        check_bias(caller, bias, weight.shape[:1], weight.codes.device)
+        held = ("scale", *INPUT_SCALES)  # Packing copies the others.
+        copies = {name: _own(getattr(weight, name)) for name in held}
+        layer = cls._holding(weight._replace(**copies), _own(bias))  # type: ignore[arg-type]
+        layer.activations = activations
+        return layer
 
     @classmethod
     def _holding(cls: type[Layer], weight: QuantizedWeight, bias: Tensor | None) -> Layer:
@@ -214,7 +220,7 @@ class QuantizedLinear(PackedModule):
         for name in INPUT_SCALES:
             if (scale := self._buffers[name]) is not None:
                 require_dense(self._name, name, scale)
-        _require_float(self._name, "input", input)
+        require_float(self._name, "input", input)
         if input.dim() == 0 or input.shape[-1] != self.in_features:
             raise ValueError(
                 f"{self._name}: input has shape {list(input.shape)}, "

@@ -1,14 +1,12 @@
 """How a layer holds and loads a 4-bit or MX weight, which has more parts than codes and scales."""
 
-import math
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from genai_ops.ops.codes import from_panels, to_panels
 from genai_ops.runtime import loading
-from genai_ops.runtime.dtypes import FLOAT_DTYPES
+from genai_ops.weights.checks import check_values, forms_of
 from genai_ops.weights.recipes import PARTS, QuantizedWeight
 
 BUFFERS = ("packed_scale", "packed_zero_point", "global_scale", "factor", "order")
@@ -47,19 +45,8 @@ def keys_of(layer: Any) -> list[str]:
 def checked(layer: Any, state: dict[str, Any], prefix: str, assign: bool) -> dict[str, Tensor]:
     """The weight's tensors in a state dict: all or none. It may bring zero points and an order."""
     row, n, k = layer._format, layer.out_features, layer.in_features
-    blocks = n, k // row.block[1]
-    forms: dict[str, tuple[tuple[int, ...], tuple[torch.dtype, ...]]] = {
-        "weight": ((n, k * row.bits // 8), (row.element,)),
-        "weight_scale": (blocks, FLOAT_DTYPES if row.is_integer else (row.scale,)),
-    }
-    if row.tensor_scale:
-        forms["weight_global_scale"] = (1,), (torch.float32,)
-    needed = [*forms, *keys_of(layer)]
-    if row.is_integer:
-        forms |= {
-            "weight_zero_point": (blocks, (torch.int8,)),
-            "input_order": ((k,), (torch.int32,)),
-        }
+    forms = forms_of(row, n, k)
+    needed = keys_of(layer)
     given = {name: state[prefix + name] for name in forms if prefix + name in state}
     if isinstance(codes := given.get("weight"), Tensor) and codes.dtype != row.element:
         raise TypeError(
@@ -81,20 +68,8 @@ def checked(layer: Any, state: dict[str, Any], prefix: str, assign: bool) -> dic
                 + " or ".join(map(str, dtypes))
             )
         if not value.is_meta:
-            _check_values(prefix, name, value)
+            check_values(prefix + name, name, value)
     return given
-
-
-def _check_values(prefix: str, name: str, value: Tensor) -> None:
-    if name == "weight_zero_point" and ((value < -8) | (value > 7)).any():
-        raise ValueError(f"{prefix}{name} has values outside -8 to 7")
-    for each in value.flatten() if name == "weight_global_scale" else ():
-        if not 0 < each.reciprocal().item() < math.inf:
-            raise ValueError(f"{prefix}{name} is {each.item()}, but must be positive and finite")
-    if name == "input_order":
-        indices = torch.arange(value.shape[-1], dtype=value.dtype, device=value.device)
-        if (value.sort().values != indices).any():
-            raise ValueError(f"{prefix}{name} must hold each input feature's index once")
 
 
 def overwrite(layer: nn.Module, buffers: dict[str, Tensor | None]) -> None:

@@ -15,10 +15,10 @@ from genai_ops.nn.dtensors import as_dtensor
 from genai_ops.nn.expert_parallel import ExpertParallel
 from genai_ops.nn.experts import Fp8Experts, QuantizedExperts
 from genai_ops.nn.linear import Fp8Linear, QuantizedLinear
-from genai_ops.nn.shares import Share, beside_the_largest, cuttable_at
 from genai_ops.ops.derivatives import without_a_gradient
 from genai_ops.ops.linear import _quantized_linear
 from genai_ops.weights.recipes import QuantizedWeight
+from genai_ops.weights.shares import Share, beside_the_largest, cuttable_at
 
 __all__ = ["ColwiseParallel", "ExpertParallel", "RowwiseParallel"]
 _N, _K = 0, 1

@@ -20,7 +20,7 @@ Gradients = dict[str, Callable[[Any, Tensor], Tensor]]
 
 
 # An op, so that torch.compile can trace a backward pass that may never run.
-@torch.library.custom_op("genai_ops::_no_gradient", mutates_args=())
+@torch.library.custom_op("genai_ops::no_gradient", mutates_args=())
 def _no_gradient(after: Tensor, shape: Sequence[int], dtype: torch.dtype, message: str) -> Tensor:
     raise NotImplementedError(message)
 

@@ -15,7 +15,7 @@ from genai_ops.runtime import core
 
 PLAIN = "bf16"
 """The recipe of a weight that is not quantized."""
-SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+SWIGLU_ALPHA, SWIGLU_LIMIT = core.SWIGLU_ALPHA, core.SWIGLU_LIMIT
 _BIAS = 7
 
 

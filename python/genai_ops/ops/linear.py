@@ -158,7 +158,7 @@ def _layout_of(weight: Tensor, halved: bool) -> str:
     return "rows-fnuz" if halved else "rows" if weight.dim() == 2 else "4x64"
 
 
-@op()
+@op(is_retired=True)
 def _packed_linear(
     input: Tensor,
     weight: Tensor,
@@ -171,10 +171,10 @@ def _packed_linear(
 ) -> Tensor:
     """For exported programs that name no layout."""
     sizes, layout = (out_features, in_features), _layout_of(weight, halved)
-    return ops._quantized_linear(input, weight, weight_scale, bias, *sizes, recipe, layout)
+    return ops.quantized_linear(input, weight, weight_scale, bias, *sizes, recipe, layout)
 
 
-@op()
+@op(is_retired=True)
 def _packed_gemm(
     XQ: Tensor,
     weight: Tensor,

@@ -48,6 +48,21 @@ def _microscale(
     """
 
 
+def _in_int4(a: Any) -> tuple[Tensor, Tensor]:
+    *leading, k = a.x.shape
+    codes = a.x.new_empty((*leading, k // 2), dtype=torch.uint8)
+    return codes, codes.new_empty((*leading, k // a.block), dtype=torch.bfloat16)
+
+
+@op(_in_int4)
+def _quantize_int4(x: Tensor, block: int, importance: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The bytes of INT4 codes for [..., K], and a bf16 scale for each `block`.
+
+    Each scale has the least squared error of a few that are tried. The fp32 `importance`, [K], says
+    how much each column's error counts.
+    """
+
+
 def _input_gradient(a: Any, gradient: Tensor) -> Tensor:
     """Rounding the input counts as the identity. The widened weight is freed at once."""
     row, n = core.FORMATS[a.recipe], a.out_features

@@ -54,7 +54,7 @@ def quantize_fp8_per_row(
         input: bf16, fp16 or fp32, [..., K].
         bs: Accepted for FBGEMM's callers. Here as there, every row is quantized.
         scale_ub: One value that caps each row's largest magnitude; what is larger saturates.
-        output_dtype: Any FP8 dtype. The default is float8_e4m3fn.
+        output_dtype: Any FP8 dtype. The default is the device's own.
         stochastic_rounding: Round up or down at random, without bias. Follows `torch.manual_seed`.
     """
 

@@ -31,6 +31,8 @@ ops = torch.ops.genai_ops
 _library = torch.library.Library("genai_ops", "DEF")  # The ops last as long as this object.
 core.set_backend_resolver(backend_for)
 SCHEMAS: dict[str, str] = {}
+DECLARED: dict[str, Kernel] = {}
+"""For each torch op that a program can hold, the function that declares it."""
 FUNCTIONS: dict[str, Kernel] = {}
 """Each public op, by name."""
 UPSTREAM: dict[str, dict[str, Kernel]] = {}
@@ -71,6 +73,9 @@ class op:
     """Declares an op. With `fake`, its kernel is the core's function of the same name.
 
     Without, the function's body composes the op from others, and is traced through.
+
+    A name that starts with an underscore is no function of `genai_ops`. Exported programs hold such
+    ops too, so torch knows each by a public name, without the underscore.
     """
 
     fake: Rule | None = None
@@ -96,9 +101,12 @@ class op:
     """In place of `gradients`: the same result from ops that have them, for the backward pass."""
     in_python: bool = False
     """Its kernel is the function's body, which is not traced through."""
+    is_retired: bool = False
+    """Only programs that were exported earlier hold it, so it needs no public name."""
 
     def __call__(self, declared: Function) -> Function:
         name = self._name = declared.__name__
+        self._declared = declared
         signature = inspect.signature(declared, eval_str=True)
         self._parameters = signature.parameters
         self._defaults = tuple(each.default for each in self._parameters.values())
@@ -134,16 +142,22 @@ class op:
         """The dispatcher drops trailing arguments that have their default values."""
         return dict(zip(self._parameters, (*args, *self._defaults[len(args) :]), strict=True))
 
-    def _define(self, name: str, schema: str, kernel: Kernel, fake: Rule | None) -> None:
-        defaults, tags = self._defaults, [torch.Tag.pt2_compliant_tag]
-        _library.define(
-            name + schema, tags=tags + [torch.Tag.nondeterministic_seeded] * self.is_random
-        )
+    def _public(self, name: str) -> str:
+        return name if self.is_retired else name.removeprefix("_")
+
+    def _define(self, own_name: str, schema: str, kernel: Kernel, fake: Rule | None) -> None:
+        defaults, name = self._defaults, self._public(own_name)
+        tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.nondeterministic_seeded] * self.is_random]
+        _library.define(name + schema, tags=tags)
         key = "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd"
         _library.impl(name, lambda *args: kernel(*args, *defaults[len(args) :]), key)
+        path, overload = f"genai_ops::{name}", getattr(ops, name).default
+        DECLARED[name] = self._declared
+        if name != own_name:  # Programs that were exported earlier hold that.
+            _library.define(own_name + schema, tags=tags)
+            _library.impl(own_name, overload, "CompositeImplicitAutograd")
         if not fake:
             return
-        path, overload = f"genai_ops::{name}", getattr(ops, name).default
         _library.impl(name, functools.partial(self._record, overload), "Autograd")
         torch.library.register_fake(path, lambda *args: self._run_fake(fake, args), lib=_library)
         for key in ("AutogradNestedTensor", "NestedTensorCPU", "NestedTensorCUDA"):
@@ -165,10 +179,10 @@ class op:
         def composite(*args: Any) -> Tensor:
             named = self._named(args)
             if is_optional and named[self.output] is None:
-                return getattr(ops, new).default(*args)
+                return getattr(ops, self._public(new)).default(*args)
             if self.output_view:
                 named[self.output] = self.output_view(SimpleNamespace(**named))
-            getattr(ops, into).default(*named.values())
+            getattr(ops, self._public(into)).default(*named.values())
             # The caller's own tensor stays out of the graph, so that it can be written again.
             return derivatives.without_a_gradient(
                 self._name, named[self.output], self._tensors(args)
@@ -230,7 +244,7 @@ class op:
             require_dense(self._caller(args), label, tensor)
 
     def _function(self, declared: Kernel, kernel: Kernel) -> Kernel:
-        overload, checks, tensors = getattr(ops, self._name).default, [], []
+        overload, checks, tensors = getattr(ops, self._public(self._name)).default, [], []
         for each in overload._schema.arguments:
             kind = str(each.type)
             if each.name in self.buffers and kind.startswith("List"):

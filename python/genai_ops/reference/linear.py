@@ -11,14 +11,35 @@ from genai_ops.reference._layouts import spread_scales
 from genai_ops.reference._rounding import quantize_blocks
 from genai_ops.reference.gemm import scaled_product
 from genai_ops.runtime.dtypes import FP8_DTYPES
-from genai_ops.weights.recipes import FORMATS, quantize_weight
+from genai_ops.weights.recipes import FORMATS
+
+_TRIALS = (-8.0, -7.0, -7.35, -7.7, -8.3, -8.6)
+
+
+def int4_scales(weight: Tensor, block: int) -> Tensor:
+    """Tries a block's extreme at each of a few codes, and keeps the best fit by least squares.
+
+    Each sum takes the block's elements in order, as the kernels do.
+    """
+    values = weight.float().unflatten(1, (weight.shape[1] // block, block)).movedim(-1, 0)
+    low, high = values.amin(0), values.amax(0)
+    top = high.where(high > -low, low)
+    units = (values / top.where(top != 0, 1)).contiguous()
+    mean, trials = sum(units.square()) / block, units.new_tensor(_TRIALS)[:, None, None]
+    products, squares = units.new_zeros(2, len(_TRIALS), *top.shape)
+    for unit in units:
+        importance, codes = unit.square() + mean, (unit * trials).round_().clamp_(-8, 7)
+        products += importance * unit * codes
+        squares += codes.square_().mul_(importance)
+    scales = products / squares.clamp(min=1e-30)
+    return (scales.gather(0, (scales * products).argmax(0, keepdim=True))[0] * top).bfloat16()
 
 
 def _rounded_in_blocks(weight: Tensor, recipe: str) -> Tensor:
     """A 4-bit or MX weight."""
     row, w, k = FORMATS[recipe], weight.float(), weight.shape[1]
-    if row.is_integer:  # Its scales come from a search, in plain torch, and not from a formula.
-        steps = _codes.along_k(quantize_weight(recipe, weight).scale, k)
+    if row.is_integer:
+        steps = _codes.along_k(int4_scales(w, row.block[1]), k)
         return (w / steps.float()).nan_to_num(0, 0, 0).round().clamp(-8, 7) * steps
     if row.bits == 8:
         codes, scale = _microscaling.mxfp8(w, row.block[1])

@@ -29,6 +29,8 @@ class Format:
     block: Block
     is_mixed: bool
     """Whether each row has a scale for each short block, as in the 4-bit and MX formats."""
+    has_fp8_rows: bool
+    """Whether both operands are FP8, with no scale that varies along K."""
     tensor_scale: bool
     activations: torch.dtype
     activation_block: Block
@@ -52,11 +54,6 @@ class Format:
     @property
     def quantizes_input(self) -> bool:
         return self.activations not in FLOAT_DTYPES
-
-    @property
-    def has_fp8_rows(self) -> bool:
-        """Whether both operands are FP8, with no scale that varies along K."""
-        return self.activations in FP8_DTYPES and self.block[0] <= 1 and not self.is_blocked
 
     @property
     def largest_code(self) -> float:

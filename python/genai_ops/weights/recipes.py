@@ -32,16 +32,19 @@ RECIPES = tuple(name for name, row in FORMATS.items() if row.is_fp8)
 
 
 class QuantizedWeight(NamedTuple):
-    """All that a layer needs besides its bias."""
+    """A quantized weight [N, K] as plain tensors: all that a layer needs besides its bias."""
 
     codes: Tensor
-    """[N, K], or [N, K / 2] of 4 bits."""
+    """[N, K] of the recipe's type; or uint8 [N, K / 2] of 4-bit codes, the first in the low half."""
     scale: Tensor
-    """Of `scale_shape`."""
+    """One for each block of the weight: [blocks along N, blocks along K]."""
     recipe: str
     block_size: Block | None = None
+    """The rows and columns that share a scale, if they are not the recipe's own."""
     input_scale: Tensor | None = None
+    """fp32 [1]: a static scale for the input, in place of one that each call finds."""
     input_scale_ub: Tensor | None = None
+    """fp32 [1]: an upper bound on the input's magnitude, where each call finds the scale."""
     zero_point: Tensor | None = None
     """For INT4: int8 from -8 to 7, one beside each scale, which is taken from each code."""
     global_scale: Tensor | None = None
@@ -52,7 +55,7 @@ class QuantizedWeight(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         """N and K."""
-        return self.codes.shape[0], self.codes.shape[1] * 8 // self.format.bits
+        return self.codes.shape[-2], self.codes.shape[-1] * 8 // self.format.bits
 
     @property
     def parts(self) -> dict[str, Tensor]:
@@ -73,7 +76,8 @@ class QuantizedWeight(NamedTuple):
         zero_point = None if self.zero_point is None else self.zero_point[:, own]
         return self._replace(scale=self.scale[:, own], zero_point=zero_point, block_size=(1, depth))
 
-    def dequantize(self, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The floats that the codes and scales stand for."""
         row = self.format
         if not row.is_mixed:
             return dequantized(self.codes, self.scale, row.block, dtype)

@@ -7,13 +7,9 @@ import torch
 from torch import Tensor
 
 from genai_ops.ops.codes import E2M1_MAGNITUDES, joined_nibbles, scale_values
-from genai_ops.ops.mixed_linear import E4M3_SCALES, EVEN, RCEIL, _microscale
+from genai_ops.ops.mixed_linear import E4M3_SCALES, EVEN, RCEIL, _microscale, _quantize_int4
 from genai_ops.weights.formats import Format
 
-# A block's element of largest magnitude is tried at each of these codes. That gives it the longer
-# side of INT4's range, so about half of the scales are negative.
-_TRIALS = (-8.0, -7.0, -7.35, -7.7, -8.3, -8.6)
-_CACHED = 1 << 17  # Elements that a CPU fits together, so that each trial finds them in its cache.
 _AT_ONCE = 1 << 23
 _DAMPING = 0.1  # Without it, the codes would fit the calibration's noise.
 _LAZY_COLUMNS = 16
@@ -26,26 +22,17 @@ def rounded(
     """The codes, the scales, and any global scale. `largest` is the whole weight's magnitude."""
     (n, k), block = weight.shape, row.block[1]
     global_scale = _global_scale(weight, largest) if row.tensor_scale else None
-    codes = weight.new_empty((n, k * row.bits // 8), dtype=row.element)
-    scale = weight.new_empty((n, k // block), dtype=row.scale)
     if weight.is_meta or not weight.numel():
-        return codes, scale, global_scale
-    importance = None if moments is None else moments.diagonal(0, 1, 2).reshape(-1, block)
-    rows = max((_CACHED if row.is_integer and weight.is_cpu else _AT_ONCE) // k, 1)
-    for part, to, scales in zip(
-        *(each.split(rows) for each in (weight, codes, scale)), strict=True
-    ):
-        if row.is_integer:
-            blocks = part.float().unflatten(1, (-1, block))
-            scales.copy_(_fitted_scales(blocks, importance))
-            steps = (blocks / scales[..., None]).nan_to_num_(0, 0, 0)
-            to.copy_(_encoded(row, _nearest(row, steps).flatten(1)))
-        else:
-            rounding = E4M3_SCALES if row.tensor_scale else EVEN if row.bits == 4 else RCEIL
-            options = row.bits == 4, block, rounding, False, global_scale, None, None
-            given = _microscale(part, *options, "QuantizedLinear", "weight")
-            to.copy_(given[0].view(row.element))
-            scales.copy_(given[1].view(row.scale))
+        codes = weight.new_empty((n, k * row.bits // 8), dtype=row.element)
+        return codes, weight.new_empty((n, k // block), dtype=row.scale), global_scale
+    if row.is_integer:
+        importance = None if moments is None else _importance(moments, block)
+        codes, scale = _quantize_int4(weight, block, importance)
+    else:
+        rounding = E4M3_SCALES if row.tensor_scale else EVEN if row.bits == 4 else RCEIL
+        options = row.bits == 4, block, rounding, False, global_scale, None, None
+        codes, scale = _microscale(weight, *options, "QuantizedLinear", "weight")
+        codes, scale = codes.view(row.element), scale.view(row.scale)
     if moments is not None:
         steps = scale_values(scale) / (1 if global_scale is None else global_scale)
         order, spread = _error_feedback(moments)
@@ -64,24 +51,10 @@ def _global_scale(weight: Tensor, largest: Tensor | None) -> Tensor:
     return ratio.where(largest > 0, 1).clamp(max=2.0**100)
 
 
-def _fitted_scales(blocks: Tensor, importance: Tensor | None) -> Tensor:
-    """For [rows, blocks, size], the trial with the least weighted error, by least squares."""
-    low, high = blocks.amin(-1, keepdim=True), blocks.amax(-1, keepdim=True)
-    top = high.where(high > -low, low)
-    unit = blocks / top.where(top != 0, 1)
-    if importance is None:  # Large weights tend to matter more.
-        weights = unit.square()
-        weights += weights.mean(-1, keepdim=True)
-    else:
-        weights = (importance / importance.amax(-1, keepdim=True)).nan_to_num(1).clamp(min=1e-6)
-    weighted, products, squares = weights * unit, [], []
-    for code in _TRIALS:
-        codes = (unit * code).round_().clamp_(-8, 7)
-        products.append((weighted * codes).sum(-1))
-        squares.append(codes.square_().mul_(weights).sum(-1))
-    product = torch.stack(products, -1)
-    scales = product / torch.stack(squares, -1).clamp(min=1e-30)
-    return (scales.gather(-1, (scales * product).argmax(-1, keepdim=True)) * top)[..., 0]
+def _importance(moments: Tensor, block: int) -> Tensor:
+    """Each input's energy, against the largest in its block."""
+    energy = moments.diagonal(0, 1, 2).reshape(-1, block)
+    return (energy / energy.amax(-1, keepdim=True)).nan_to_num(1).clamp(min=1e-6).flatten().float()
 
 
 def _nearest(row: Format, values: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from genai_ops.bench.shapes.entries import (
     for_tokens,
 )
 from genai_ops.bench.shapes.presets import PRESETS, preset
+from genai_ops.runtime.extras import require_transformers
 
 __all__ = ["PRESETS", "from_config", "preset"]
 
@@ -161,6 +162,7 @@ def _layers_of(config: Any) -> tuple[list[Layer], Any]:
     """With the config that transformers has made of it."""
     if not isinstance(config, dict):
         raise ShapeError("it is not a transformer's config")
+    require_transformers("reading a model's config")
     config = _for_building(config)
     try:
         model = _language_model(config)

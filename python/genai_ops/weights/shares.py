@@ -1,4 +1,4 @@
-"""The part of a weight that one rank holds, when transformers spreads a model over several."""
+"""The part of a weight that one rank holds, when a model is spread over several."""
 
 import math
 from collections.abc import Callable
