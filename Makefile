@@ -56,7 +56,7 @@ demo: setup
 	"$(BIN)/genai-ops" demo --quantize-head
 
 docs: setup
-	"$(BIN)/mkdocs" build
+	NO_MKDOCS_2_WARNING=1 "$(BIN)/mkdocs" build
 
 # It takes the objects that `setup` has compiled. Leaving libgomp out makes it use torch's own.
 wheel: setup

@@ -101,6 +101,8 @@ void CCaller::finish() {
   for (const auto& [result, written] : to_finish_) {
     copy(result, tensor(View::contiguous("", result.dtype(), written.data(), result.shape())));
   }
+  const DownloadProblem wait{nullptr, nullptr, 0};
+  if (route_.debug && context_.is_gpu()) check(context_.backend.download(&route_.launch, &wait));
 }
 
 Tensor CCaller::tensor(Handle handle, const char*) {

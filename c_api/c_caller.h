@@ -32,7 +32,7 @@ class CCaller final : public Caller {
 
   // The core's next new tensors are these, in order, and not parts of the workspace.
   void give_results(std::vector<Tensor> results);
-  // Fills those that the core could not write in place.
+  // Fills those that the core could not write in place. In debug mode, it then waits.
   void finish();
 
   // A tensor for the core's own use.

@@ -4,7 +4,7 @@
 namespace genai_ops::c_api {
 namespace {
 
-constexpr int64_t kMostTables = 1 << 20;
+constexpr int64_t kMostTables = 1 << 14;
 
 TbeFeature feature_of(CCaller& caller, Call& call, const genai_ops_table* given,
                       const std::string& name, int64_t column) {

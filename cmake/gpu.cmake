@@ -75,6 +75,9 @@ function(find_sources library pin language compiler)
   endif()
   set(${library}_RECORD "{\"missing\": \"${missing}\"}" PARENT_SCOPE)
 endfunction()
+foreach(name CK_PATH CUTLASS_PATH)
+  set(${name} "")  # An enclosing project may have its own.
+endforeach()
 find_sources(CK composable_kernel HIP "${HIP_ORIGIN}")
 find_sources(CUTLASS cutlass CUDA "${CUDA_ORIGIN}")
 

@@ -34,6 +34,7 @@ void copy(const Queue& queue, const CopyProblem& p) {
 
 void download(const Queue& queue, const DownloadProblem& p) {
   check(GENAI_RUNTIME(StreamSynchronize)(static_cast<Stream>(queue.stream())));
+  if (!p.bytes) return;
   check(GENAI_RUNTIME(Memcpy)(p.to, p.from, p.bytes, GENAI_RUNTIME(MemcpyDeviceToHost)));
 }
 

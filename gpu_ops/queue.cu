@@ -30,6 +30,10 @@ Queue::~Queue() {
 }
 
 static std::string architecture_of(int32_t device) {
+  int version;
+  check(hipRuntimeGetVersion(&version));
+  // An older one cannot load version 6 code objects.
+  if (version < 60300000) throw std::runtime_error("the HIP runtime is older than 6.3");
   hipDeviceProp_t properties;
   check(hipGetDeviceProperties(&properties, device));
   return {properties.gcnArchName, std::strcspn(properties.gcnArchName, ":")};
@@ -76,7 +80,9 @@ static std::string architecture_of(int32_t device) {
   int major, minor;
   check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
   check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
-  return "sm_" + std::to_string(10 * major + minor);
+  const std::string name = "sm_" + std::to_string(10 * major + minor);
+  if (100 * major + 10 * minor >= std::min({__CUDA_ARCH_LIST__})) return name;
+  throw std::runtime_error("the GPU is an " + name + ", which is older than all of the kernels");
 }
 
 #endif

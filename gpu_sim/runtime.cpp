@@ -124,6 +124,7 @@ hipError_t hipStreamSynchronize(hipStream_t) { return hipSuccess; }
 hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
 const char* hipGetErrorString(hipError_t) { return reason.c_str(); }
 
+hipError_t hipRuntimeGetVersion(int* version) { return *version = 60300000, hipSuccess; }
 hipError_t hipGetDeviceCount(int* count) { return *count = kDevices, hipSuccess; }
 hipError_t hipGetDevice(int* device) { return *device = current_device, hipSuccess; }
 hipError_t hipSetDevice(int device) {

@@ -1,6 +1,7 @@
 """Runs each test that takes `backend` on every back end and instruction set, native or emulated."""
 
 import ctypes
+import gc
 import os
 import zlib
 from collections import Counter, defaultdict
@@ -147,6 +148,11 @@ def pytest_collection_modifyitems(config, items):
             tests[function_of(item)].append(item)
     for name, cases in tests.items():
         take_turns(name, cases)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Otherwise each later collection spends half a second on the tests' own objects.
 
 
 def pytest_deselected(items):

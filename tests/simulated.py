@@ -12,7 +12,7 @@ BUILD = ROOT / "build/package"
 SIMULATORS = tuple(f"ck-sim-{name}" for name in architectures("ck"))
 HOPPER, AMPERE, ADA = "cutlass-sim-sm90", "cutlass-sim-sm80", "cutlass-sim-sm89"
 """Only the tests name the last two, which are other devices of the first's library."""
-H100, A100, B200, L40S, SMALL_H100 = range(5)
+H100, A100, B200, L40S, SMALL_H100, T4 = range(6)
 
 
 class Launch(NamedTuple):

@@ -43,6 +43,8 @@ _FORMATS = {
     "mx8mx8": "MXFP8 × MXFP8",
     "(de)?quantize_fp8|silu_mul_quant|get_fp8": "FP8",
     "preshuffle_i4": "INT4",
+    ".*bucketize": "indices",
+    "": "floats",
 }
 
 
@@ -91,7 +93,7 @@ def rows() -> list[Row]:
     groups = defaultdict(list)
     for name, function in FUNCTIONS.items():
         module = function.__module__.rpartition(".")[2]
-        label = next((each for start, each in _FORMATS.items() if re.match(start, name)), "")
+        label = next(each for start, each in _FORMATS.items() if re.match(start, name))
         groups[_KINDS_BY_MODULE[module], label].append(name)
     ops = (Row(kind, names, label, names[0]) for (kind, label), names in groups.items())
     return [*_layers(), *sorted(ops, key=lambda row: [*_KINDS_BY_MODULE.values()].index(row.kind))]

@@ -15,9 +15,9 @@ struct Gpu {
   int capability, multiprocessors, shared_kib;
 };
 
-// An H100, an A100, a B200, an L40S, and the smallest share of an H100 that MIG gives.
-constexpr Gpu kGpus[] = {
-    {90, 132, 227}, {80, 108, 163}, {100, 148, 227}, {89, 142, 99}, {90, 16, 227}};
+// An H100, an A100, a B200, an L40S, the smallest share of an H100 that MIG gives, and a T4.
+constexpr Gpu kGpus[] = {{90, 132, 227}, {80, 108, 163}, {100, 148, 227},
+                         {89, 142, 99},  {90, 16, 227},  {75, 40, 64}};
 constexpr int kDevices = std::size(kGpus);
 
 // A kernel on one device.

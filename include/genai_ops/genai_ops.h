@@ -119,7 +119,7 @@ typedef struct genai_ops_launch {
    * stores how many bytes of workspace it would need. */
   size_t* workspace_needed;
   int64_t threads;      /* For a CPU. The default is OpenMP's. */
-  int32_t debug;        /* Wait for a GPU's kernels, and report bad sizes or indices as errors. */
+  int32_t debug;        /* Wait for a GPU, and fail on a bad group size or expert index. */
   int32_t is_capturing; /* The stream is being captured into a graph, so the call must not wait. */
 } genai_ops_launch;
 
@@ -200,7 +200,8 @@ typedef struct genai_ops_gemm_args {
   const genai_ops_tensor* x; /* [..., K], of any float type. It is quantized as the recipe says. */
   const genai_ops_weight* weight;
   const genai_ops_tensor* y; /* [..., N], of any float type. */
-  /* If these are given, x holds FP8 or INT8 codes, as genai_ops_quantize gives for an input. */
+  /* If these are given, x holds FP8 or INT8 codes, as genai_ops_quantize gives for an input.
+   * A grouped GEMM of the "groupwise" recipe takes only floats. */
   const genai_ops_tensor* x_scales;
   /* For a weight of [G, N, K]: INT32 or INT64 [G]. Each group takes that many rows of x [M, K] in
    * turn. Any rows of y after the last group are left as they are. */
@@ -275,8 +276,8 @@ typedef struct genai_ops_table {
 
 typedef struct genai_ops_tbe_args {
   size_t struct_size;
-  const genai_ops_table* tables; /* An array on the host. */
-  int64_t table_count;
+  const genai_ops_table* tables;   /* An array on the host. */
+  int64_t table_count;             /* Up to 16384. */
   const genai_ops_tensor* indices; /* INT32 or INT64. An index of -1 adds nothing. */
   /* INT32 or INT64 [table_count * batch + 1]. Bag b of table t starts at offsets[t * batch + b]. */
   const genai_ops_tensor* offsets;

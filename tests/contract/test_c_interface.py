@@ -217,8 +217,8 @@ def test_a_buffer_that_is_too_small_is_told_its_size(context):
     needed = context.workspace_needed("gemm", struct("gemm_args", weight=weight, **without_data))
     assert needed > 300 * 32
     text = f"TOO_SMALL genai_ops_gemm: launch.workspace has 64 bytes, but this call needs {needed} "
+    launch = {"workspace": spare.data_ptr(), "workspace_bytes": 64}
     with pytest.raises(Failure, match=text):
-        launch = {"workspace": spare.data_ptr(), "workspace_bytes": 64}
         context.gemm(x=x, weight=weight, y=y, launch=launch)
     with pytest.raises(Failure, match=f"storage has 64 bytes.* needs {len(weight.storage) - 1} "):
         context.pack("tensorwise", storage=spare.data_ptr(), storage_bytes=64, **parts)

@@ -10,13 +10,14 @@ import pytest
 import torch
 
 import genai_ops
+from c_interface import Context, Failure
 from genai_ops import _libraries
 from genai_ops._backends import LIBRARIES
 from genai_ops._libraries import AmdLibrary
 from genai_ops.cli import main
 from samples import OPS, sample
-from simulated import take_launches
-from support import ROOT, rowwise_operands, run_python
+from simulated import A100, T4, take_launches
+from support import ROOT, integers, rowwise_operands, run_python
 
 
 @pytest.fixture
@@ -154,3 +155,16 @@ def test_running_out_of_workspace_is_torchs_error(simulator, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
     with pytest.raises(torch.OutOfMemoryError, match="no room"):
         genai_ops.f8f8bf16_rowwise(*operands)
+
+
+def test_c_refuses_a_gpu_that_is_older_than_its_kernels(nvidia):
+    with pytest.raises(Failure, match=r"UNAVAILABLE .*the GPU is an sm_75, which is older"):
+        Context(nvidia(T4))
+
+
+def test_c_launches_on_the_callers_stream_and_device(nvidia):
+    context = Context(backend := nvidia(A100))
+    weight = context.pack("rowwise", integers(8, 32), torch.ones(8))
+    take_launches(backend)
+    context.gemm(x=torch.ones(2, 32), weight=weight, y=torch.empty(2, 8), launch={"stream": 64})
+    assert {launch[1:] for launch in take_launches(backend)} == {(A100, 64)}

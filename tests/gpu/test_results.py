@@ -1,12 +1,14 @@
 """An fp32 result takes one GEMM, and rounds to the 16-bit results of the same kernel."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import genai_ops
 from genai_ops.nn import QuantizedLinear
 from genai_ops.runtime.backends import use_kernel
-from genai_ops.weights.recipes import Format
+from genai_ops.weights.recipes import FORMATS
 from gpu.problems import HOPPER_ROWS, ROWS, row_id
 from simulated import units_run
 from support import BF16, assert_same, check_op, integers, laid_out, powers_of_two, rowwise_operands
@@ -22,7 +24,8 @@ def test_every_dense_tile_stores_every_type(simulated_as, monkeypatch, architect
     m, n, k = tile_m + 3, tile_n + 8, 4 * max(tile_k, 128)
     recipe = RECIPES.get(row.family, row.family)
     if row.family == "rowwise":
-        monkeypatch.setattr(Format, "has_fp8_rows", False)  # So the layer does not preshuffle.
+        # So the layer does not preshuffle.
+        monkeypatch.setitem(FORMATS, recipe, replace(FORMATS[recipe], has_fp8_rows=False))
     layer = QuantizedLinear(k, n, recipe=recipe)
     state = layer.state_dict()
     state["weight"] = integers(n, k, dtype=state["weight"].dtype)

@@ -31,7 +31,7 @@ def test_a_models_own_plan(tmp_path):
     assert on_two_ranks(SCRIPT.with_name("own_plan.py"), tmp_path).count("done") == 2
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_expert_parallelism(tmp_path, ranks):
     """Without torchrun, which would itself stop the others when rank 1 dies."""
     for family, recipe in (("GptOss", "mxfp4"), ("Qwen3Moe", "rowwise"), ("Llama4", None)):

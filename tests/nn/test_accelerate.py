@@ -414,7 +414,7 @@ def test_it_compiles_whole_with_a_static_cache(family, recipe):
     for token in IDS[:, 5:].split(1, 1):
         assert_same(compiled(token, cache=caches[0]).logits, fused(token, cache=caches[1]).logits)
     (code,) = graphs
-    assert {name: code.count(f"genai_ops.{name}.") for name in FUSED} == FUSED
+    assert {name: code.count(f"genai_ops.{name[1:]}.") for name in FUSED} == FUSED
 
 
 @torch.no_grad()

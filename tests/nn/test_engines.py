@@ -72,7 +72,13 @@ def test_experts_that_are_filled_one_at_a_time(recipe):
             expert.parts[name].copy_(part)
     x, routing = torch.randn(4, 64), (torch.randint(3, (4, 2)), torch.rand(4, 2))
     ours, expected = ExpertWeights.from_quantized(stack), ExpertWeights.from_float(floats, recipe)
+    assert_same(stack.dequantize(), expected.dequantize())
     assert_same(*(genai_ops.fused_moe(x, each, each, *routing) for each in (ours, expected)))
+
+
+def test_dequantizing_one_scale_for_each_row_of_a_square():
+    weight = QuantizedWeight(torch.ones(2, 2).to(E4M3), torch.tensor([2.0, 3.0]), "rowwise")
+    assert weight.dequantize().tolist() == [[2, 2], [3, 3]]
 
 
 def test_scales_in_the_forms_that_checkpoints_have():
@@ -107,7 +113,11 @@ LAYER = QuantizedLinear.from_quantized
         (lambda: LAYER(ROWS._replace(order=torch.arange(256))), ValueError, "recipe has none"),
         (lambda: LAYER(ROWS._replace(input_scale=torch.zeros(1))), ValueError, "must be positive"),
         (lambda: LAYER(FP4._replace(global_scale=None)), ValueError, "nvfp4 recipe needs one"),
-        (lambda: LAYER(FP4._replace(scale=FP4.scale[:, :3])), ValueError, "must cut K, 256"),
+        (
+            lambda: LAYER(FP4._replace(scale=FP4.scale[:, :3], block_size=None)),
+            ValueError,
+            "must cut K, 256",
+        ),
         (lambda: LAYER(ROWS, torch.ones(3)), ValueError, r"bias has shape \[3\]"),
         (lambda: LAYER(ROWS, activations="int8"), ValueError, "activations is 'int8'"),
         (lambda: Fp8Linear.from_quantized(FP4), ValueError, "recipe is 'nvfp4'"),

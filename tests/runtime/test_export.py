@@ -68,5 +68,6 @@ def test_aotinductor_in_another_process(exported, tmp_path):
     run_python(
         "import torch, genai_ops, support\n"
         f"inputs, expected = torch.load({str(tmp_path / 'expected')!r})\n"
-        f"support.assert_same(tuple(torch._inductor.aoti_load_package({path!r})(*inputs)), expected)"
+        f"compiled = torch._inductor.aoti_load_package({path!r})\n"
+        "support.assert_same(tuple(compiled(*inputs)), expected)"
     )

@@ -92,6 +92,16 @@ def test_add_subdirectory_and_then_install(tmp_path):
     check(c_program(tmp_path / "c", FIND, where), cpp_example(tmp_path / "cpp", where), ["cpu"])
 
 
+@pytest.mark.slow
+def test_an_enclosing_projects_own_cutlass_is_not_ours(tmp_path):
+    shutil.copy(ROOT / "tests/native/bad_arguments.c", tmp_path)
+    way = f'add_subdirectory("{ROOT}" genai_ops)'
+    (tmp_path / "CMakeLists.txt").write_text(PROJECT.format(way=way, flags=FLAGS))
+    options = "-DCUTLASS_PATH=/theirs", "-DGENAI_OPS_CUTLASS=OFF", "-DGENAI_OPS_CK=AUTO"
+    run("cmake", "-S", tmp_path, "-B", tmp_path / "build", "-GNinja", *options)
+    assert "libcutlass_ops" not in (tmp_path / "build/build.ninja").read_text()
+
+
 def test_it_exports_only_what_the_header_declares():
     folder = Path(genai_ops._core.__file__).parent
     listing = run("nm", "--dynamic", "--defined-only", folder / "libgenai_ops.so")

@@ -117,6 +117,14 @@ def inline_commands(program):
                 yield page, shlex.split(found[1])
 
 
+def flags_of(parser):
+    """With those of its subcommands."""
+    nested = (each.choices for each in parser._actions if each.nargs == argparse.PARSER)
+    return set(parser._option_string_actions).union(
+        *(flags_of(each) for choices in nested for each in choices.values())
+    )
+
+
 def test_the_commands_in_the_text_exist():
     stop = {"autospec": True, "side_effect": SystemExit}
     with (
@@ -127,7 +135,7 @@ def test_the_commands_in_the_text_exist():
     commands = parse.call_args.args[0]._subparsers._group_actions[0].choices
     for page, (command, *words) in inline_commands("genai-ops"):
         flags = {word for word in words if word.startswith("--")}
-        assert flags <= commands[command]._option_string_actions.keys(), (page, command)
+        assert flags <= flags_of(commands[command]), (page, command)
     makefile = (ROOT / "Makefile").read_text()
     for page, words in inline_commands("make"):
         for name, equals, _ in (word.partition("=") for word in words):

@@ -75,7 +75,7 @@ def test_install(tmp_path, source, runs_the_demo):
     home = tmp_path / "venv"
     venv.create(home)
     python, command = home / "bin/python", home / "bin/genai-ops"
-    # Borrows pip, torch and the rest, but not the editable install, whose .pth file is not followed.
+    # Borrows every package but the editable install, whose .pth file is not followed.
     site = next(home.glob("lib/python*/site-packages"))
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     install = "-m", "pip", "install", "--no-deps", "--ignore-installed", source(tmp_path)

@@ -21,10 +21,11 @@ def offer_experts() -> None:
 
 def _register(moe: Any) -> None:
     if hasattr(moe, "ExpertsInterface"):
+        # As a decorator, it would add a second to our own import.
+        torch.compiler.assume_constant_result(_plan)
         moe.ExpertsInterface.register(NAME, experts_forward)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _plan(experts: Any) -> bool:
     """It runs for real under a tracer too. A transposed weight is laid out along K, in place."""
     if not (kind := kind_of(experts)):

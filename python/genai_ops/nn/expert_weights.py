@@ -54,7 +54,8 @@ class ExpertWeights(PackedModule):
     """[experts, N, K], quantized by any of `ALL_RECIPES` and packed, for `fused_moe`.
 
     Make one with `from_float`, `from_quantized` or `from_layers`. Its state dict has
-    `QuantizedLinear`'s keys, and every tensor but `input_scale_ub` has the experts as its first dimension.
+    `QuantizedLinear`'s keys, and every tensor but `input_scale_ub` has the experts as its first
+    dimension.
     """
 
     def __init__(self, count: int, weights: Iterable[QuantizedWeight]) -> None:

@@ -64,10 +64,10 @@ class QuantizedLinear(PackedModule):
 
     The output has the input's dtype: bf16, fp16 or fp32.
 
-    Make one with `from_float` or `from_quantized`, or construct one and load a state dict. That holds `weight`
-    (codes, [N, K]), `weight_scale` (fp32, 2-D) and `bias`. `dtype` is the bias's. It may also hold
+    Make one with `from_float` or `from_quantized`, or construct one and load a state dict. That
+    holds `weight` (codes, [N, K]), `weight_scale` (fp32, 2-D) and `bias`. It may also hold
     `input_scale`, a fixed scale for the input, or `input_scale_ub`, a cap on its magnitude.
-    `block_size` replaces the block of a recipe whose scales vary along K.
+    `dtype` is the bias's. `block_size` replaces the block of a recipe whose scales vary along K.
 
     A 4-bit or MX layer's `weight` has two 4-bit codes in a uint8, and its `weight_scale` is
     [N, K / block] in the format's own type. NVFP4 adds `weight_global_scale`, and INT4 may add
@@ -250,9 +250,10 @@ class QuantizedLinear(PackedModule):
 
 
 class Fp8Linear(QuantizedLinear):
-    """`QuantizedLinear` for the FP8 recipes.
+    """`QuantizedLinear` for the FP8 recipes. It takes the same arguments.
 
     | recipe        | a weight scale for each | the input is quantized by |
+    |---------------|-------------------------|---------------------------|
     | "rowwise"     | output feature          | row                       |
     | "weight-only" | output feature          | nothing: it is bf16       |
     | "groupwise"   | block of 128 × 128      | run of 128 in a row       |

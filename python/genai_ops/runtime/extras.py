@@ -31,7 +31,7 @@ def require_transformers(caller: str) -> None:
     if not found or Version(found).release < Version(OLDEST_TRANSFORMERS).release:
         raise OldTransformersError(
             f"{caller}: this needs transformers {OLDEST_TRANSFORMERS} or later, but "
-            f"{found or 'none'} is installed; run `pip install 'transformers>={OLDEST_TRANSFORMERS}'`",
+            f"{found or 'none'} is installed; run `pip install --upgrade transformers`",
             name="transformers",
         )
 

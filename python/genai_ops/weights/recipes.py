@@ -24,6 +24,8 @@ PARTS = {
     "input_order": "order",
 }
 """A weight's keys in a state dict, and their fields in a `QuantizedWeight`."""
+STACKED = (*PARTS.values(), "input_scale")
+"""The fields that have a dimension for the experts."""
 
 FORMATS = {name: Format(**row) for name, row in core.FORMATS.items()}
 ALL_RECIPES = tuple(FORMATS)
@@ -35,7 +37,7 @@ class QuantizedWeight(NamedTuple):
     """A quantized weight [N, K] as plain tensors: all that a layer needs besides its bias."""
 
     codes: Tensor
-    """[N, K] of the recipe's type; or uint8 [N, K / 2] of 4-bit codes, the first in the low half."""
+    """[N, K]; or uint8 [N, K / 2] of 4-bit codes, the first in each byte's low half."""
     scale: Tensor
     """One for each block of the weight: [blocks along N, blocks along K]."""
     recipe: str
@@ -68,6 +70,11 @@ class QuantizedWeight(NamedTuple):
     def format(self) -> Format:
         return format_of(self.recipe, self.block_size)
 
+    def of_expert(self, index: int) -> "QuantizedWeight":
+        """Views of one expert of a weight [E, N, K]. All share its `input_scale_ub`."""
+        stacks = {field: getattr(self, field) for field in STACKED}
+        return self._replace(**{k: each[index] for k, each in stacks.items() if each is not None})
+
     def in_blocks_of(self, depth: int) -> "QuantizedWeight":
         """The same 4-bit weight, with a scale for each `depth`, which divides its block and K."""
         if (block := self.format.block[1]) == depth:
@@ -78,10 +85,16 @@ class QuantizedWeight(NamedTuple):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The floats that the codes and scales stand for."""
-        row = self.format
+        if self.codes.dim() == 3:
+            return torch.stack(
+                [self.of_expert(i).dequantize(dtype) for i in range(len(self.codes))]
+            )
+        row, scale = self.format, self.scale
+        if scale.dim() != 2:  # Broadcasting would lay one scale for each row along K.
+            scale = scale.reshape(scale_shape(self.recipe, *self.shape, self.block_size))
         if not row.is_mixed:
-            return dequantized(self.codes, self.scale, row.block, dtype)
-        parts = self.scale, self.zero_point, self.global_scale
+            return dequantized(self.codes, scale, row.block, dtype)
+        parts = scale, self.zero_point, self.global_scale
         values = block_values(self.codes, row.element_name, *parts).to(dtype)
         return values if self.order is None else values.index_select(1, self.order.argsort())
 

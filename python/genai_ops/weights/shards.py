@@ -11,7 +11,7 @@ from genai_ops.ops.checks import refuse_shape, require_integer, require_tensor
 from genai_ops.weights.checks import check_sizes, check_weight, checked, forms_of
 from genai_ops.weights.recipes import (
     INPUT_SCALES,
-    PARTS,
+    STACKED,
     QuantizedWeight,
     check_recipe,
     format_of,
@@ -87,24 +87,20 @@ def empty(
 
 
 def unbind(weight: QuantizedWeight) -> list[QuantizedWeight]:
-    """Each expert of a weight [E, N, K], as views. All share its `input_scale_ub`."""
+    """Each expert of a weight [E, N, K], as views."""
     caller = "weights.unbind"
     if not isinstance(weight, QuantizedWeight):
         raise TypeError(f"{caller}: weight must be a QuantizedWeight, not {type(weight).__name__}")
     require_tensor(caller, "weight.codes", weight.codes)
     if weight.codes.dim() != 3:
         refuse_shape(caller, "weight.codes", weight.codes, "must be 3-D, with the experts first")
-    count, stacks = len(weight.codes), dict[str, Any]()
-    for field in (*PARTS.values(), "input_scale"):
+    count = len(weight.codes)
+    for field in STACKED:
         if (stack := getattr(weight, field)) is not None:
             require_tensor(caller, f"weight.{field}", stack)
             if stack.shape[:1] != (count,):
                 refuse_shape(caller, f"weight.{field}", stack, f"must start with {count} experts")
-            stacks[field] = stack
-    return [
-        weight._replace(**{field: stack[index] for field, stack in stacks.items()})
-        for index in range(count)
-    ]
+    return [weight.of_expert(index) for index in range(count)]
 
 
 def shard(weight: QuantizedWeight, dim: int, start: int, stop: int) -> QuantizedWeight:
