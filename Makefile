@@ -65,12 +65,12 @@ wheel: setup
 	"$(BIN)/auditwheel" repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
 	"$(BIN)/abi3audit" --strict --summary dist/*.whl
 
-# Runs the wheel in dist/ under $(PYTHON) and $(TORCH), with no compiler on the path.
+# Runs the wheel in dist/ under $(PYTHON) and $(TORCH). The demo has no compiler on its path.
 test-wheel:
 	$(PYTHON) -m venv --clear "$(TRIAL)"
 	"$(TRIAL)/bin/pip" install --only-binary :all: $(TORCH) dist/*.whl pytest hypothesis
 	cd "$(TRIAL)" && PATH="$$PWD/bin" genai-ops demo --quantize-head
-	PATH="$(TRIAL)/bin" pytest -q --backend cpu tests/contract
+	"$(TRIAL)/bin/pytest" -q --backend cpu tests/contract
 
 test: setup build/emulated/cpu_ops/libcpu_ops.so
 	"$(BIN)/pytest" -q $(WORKERS) $(NEEDED)

@@ -6,6 +6,7 @@ Every value has at most 8 significant bits, so rounding it to bf16 changes nothi
 import torch
 
 from genai_ops import reference
+from genai_ops.ops import storage_types
 from support import BF16, E4M3, integers, powers_of_two, scales
 
 INT4_OPS = ("bf16i4bf16_rowwise", "bf16i4bf16_shuffled", "f8i4bf16_rowwise", "f8i4bf16_shuffled")
@@ -151,7 +152,7 @@ def quantizer_samples():
         "calculate_group_max": {"input": x, "m_sizes": sizes},
         "global_scale_nvfp4": {"x": x},
         "to_mxfp8": {"data_hp": x},
-        "to_blocked": {"x": random_bytes(3, 2, dtype=torch.float8_e8m0fnu)},
+        "to_blocked": {"x": random_bytes(3, 2, dtype=storage_types.E8M0)},
         "from_blocked": {"x": exponents, "original_shape": (3, 2)},
         "fp4_to_float": {"x": q},
         "dequantize_mx4": {"input_quantized": q, "scale": exponents},

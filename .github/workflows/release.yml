@@ -42,7 +42,7 @@ jobs:
     strategy:
       matrix:
         include:
-          - { python: "3.10", torch: "2.6.0" }
+          - { python: "3.11", torch: "2.6.0" }
           - { python: "3.13", torch: "2.14.1" }
     steps:
       - uses: actions/checkout@v5

@@ -165,6 +165,7 @@ def test_offsets(backend, cut, sizes, spare, m, n, k, stored):
     [((48, 32), (2, 16, 32)), ((2, 16, 32), (48, 32)), ((16, 48), (32, 48))],
     ids=["M", "N", "K"],
 )
+@pytest.mark.skipif(not hasattr(torch, "_grouped_mm"), reason="this torch has no such op")
 def test_offsets_cut_as_torchs_do(backend, x_shape, w_shape):
     x, w, offsets = integers(*x_shape), integers(*w_shape), torch.tensor([16, 48]).int()
     expected = torch._grouped_mm(x.to(BF16), w.to(BF16).mT, offsets)

@@ -46,6 +46,7 @@ class ThreeFormats(torch.nn.Module):
 
 
 @pytest.mark.slow_when_sanitized
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 recompiles for each count of rows")
 def test_a_model_compiles_and_exports_with_dynamic_rows():
     torch.compiler.reset()
     model, example = ThreeFormats(), (torch.randn(5, 64).to(BF16),)
@@ -80,7 +81,7 @@ def test_explain():
 def test_a_torch_without_fp4_and_e8m0_gets_bytes():
     code = """
 import torch, torch._dynamo, torch.export
-del torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+for name in "float4_e2m1fn_x2", "float8_e8m0fnu": vars(torch).pop(name, None)
 import genai_ops
 x = torch.ones(2, 32)
 print(genai_ops.triton_quantize_nvfp4(x, None)[0].dtype, genai_ops.to_mxfp8(x)[0].dtype)

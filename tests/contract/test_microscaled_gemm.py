@@ -7,6 +7,7 @@ import torch
 
 import genai_ops
 from genai_ops import reference
+from genai_ops.ops import storage_types
 from low_bit import GROUPED_MM, KINDS, as_stacked, dense_call, grouped_by_depth, grouped_by_rows
 from support import BF16, LAYOUTS, assert_same, check_op, laid_out, name_of
 
@@ -75,12 +76,12 @@ def test_int8_scales_that_could_be_either_are_blocked(backend):
 @pytest.mark.best_cpu_only
 def test_torchs_own_types_and_leading_sizes(backend):
     op, arguments = dense_call("mxfp4", 6, 5, 64)
-    typed = {name: arguments[name].view(torch.float4_e2m1fn_x2) for name in ("XQ", "WQ")}
-    typed |= {name: arguments[name].view(torch.float8_e8m0fnu) for name in BOTH}
+    typed = {name: arguments[name].view(storage_types.FP4_PAIRS) for name in ("XQ", "WQ")}
+    typed |= {name: arguments[name].view(storage_types.E8M0) for name in BOTH}
     y = check(op, arguments | typed | {"XQ": typed["XQ"].view(2, 3, 32)}, stored=["contiguous"])
     assert_same(y, reference.f4f4bf16(**arguments).view(2, 3, 5))
     for name in ("XQ", "WQ"):  # These need a copy.
-        strided = laid_out(arguments[name], "every other").view(torch.float4_e2m1fn_x2)
+        strided = laid_out(arguments[name], "every other").view(storage_types.FP4_PAIRS)
         assert_same(genai_ops.f4f4bf16(**arguments | typed | {name: strided}), y.view(6, 5))
 
 

@@ -5,6 +5,8 @@ import torch
 
 import genai_ops
 from genai_ops import RoundingMode, reference
+from genai_ops.ops import storage_types
+from genai_ops.ops.codes import scale_values
 from low_bit import hard_blocks, random_bytes
 from support import E4M3, FLOATS, LAYOUTS, assert_same, check_op, name_of
 
@@ -53,7 +55,7 @@ def test_what_is_not_finite_gives_a_nan_scale(backend):
     results = (
         genai_ops.dequantize_mx4(*genai_ops.triton_quantize_mx4(x)),
         genai_ops.dequantize_nvfp4(*genai_ops.triton_quantize_nvfp4(x, None), None),
-        genai_ops.to_mxfp8(x)[0].float(),
+        scale_values(genai_ops.to_mxfp8(x)[0]),
     )
     for values in results:
         assert values[:, 0].isnan().tolist() == [True, True, False]
@@ -101,7 +103,7 @@ def test_global_scales():
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (128, 4), (130, 9), (2, 5, 3), (0, 3)], ids=name_of)
-@pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, E4M3, torch.float32], ids=name_of)
+@pytest.mark.parametrize("dtype", [storage_types.E8M0, E4M3, torch.float32], ids=name_of)
 def test_blocking_and_back(shape, dtype):
     x = random_bytes(*shape, dtype=dtype) if dtype.itemsize == 1 else torch.rand(shape)
     assert_same(check_op("from_blocked", check_op("to_blocked", x), shape), x)
@@ -116,7 +118,7 @@ def test_dequantizing(shape):
     assert_same(check_op("dequantize_mx4", q, plain.view(*shape[:-1], plain.shape[1])), expected)
     scale = reference.to_blocked(random_bytes(rows, shape[-1] // 8, dtype=E4M3))
     for g in (None, torch.tensor([0.3])):
-        check_op("dequantize_nvfp4", q.view(torch.float4_e2m1fn_x2), scale, g)
+        check_op("dequantize_nvfp4", q.view(storage_types.FP4_PAIRS), scale, g)
 
 
 def test_powers_of_two_stay_in_e4m3fns_range():

@@ -20,9 +20,8 @@ def by_torch(codes, layout):
     if "x" not in layout:
         return F.pad(data, (0, -k % 16)).view(codes.dtype)
     rows, depth = map(int, layout.split("x"))
-    tiles = F.pad(data, (0, -k % depth, 0, -n % rows)).view(
-        -(-n // rows), rows, -(-k // depth), depth
-    )
+    tiles = data.new_zeros(-(-n // rows), rows, -(-k // depth), depth)
+    tiles.flatten(2).flatten(0, 1)[:n, :k] = data
     return tiles.transpose(1, 2).contiguous().view(codes.dtype)
 
 

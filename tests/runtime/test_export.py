@@ -59,6 +59,13 @@ def test_every_op_has_a_public_name(exported, tmp_path):
     assert_same(torch.export.load(tmp_path / "model.pt2").module()(*inputs), model(*inputs))
 
 
+def test_only_old_programs_need_a_private_name():
+    names = {each.name for each in torch._C._jit_get_all_schemas()}
+    private = {name for name in names if name.startswith("genai_ops::_")}
+    alone = {name for name in private if name.replace("::_", "::") not in names}
+    assert alone == {"genai_ops::_packed_linear", "genai_ops::_packed_gemm"}
+
+
 @pytest.mark.slow
 def test_aotinductor_in_another_process(exported, tmp_path):
     model, program = exported

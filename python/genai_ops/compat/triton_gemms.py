@@ -213,7 +213,7 @@ _ARGUMENTS = {
 }
 _library = torch.library.Library("genai_ops", "FRAGMENT")
 for _name, _arguments in _ARGUMENTS.items():
-    _library.define(f"_mslk_{_name}({_arguments}) -> Tensor")
-    _library.impl(f"_mslk_{_name}", _DENSE[_name], "CompositeImplicitAutograd")
-TRITON_OPS = {name: getattr(torch.ops.genai_ops, f"_mslk_{name}") for name in _ARGUMENTS}
+    _library.define(f"mslk_{_name}({_arguments}) -> Tensor")
+    _library.impl(f"mslk_{_name}", _DENSE[_name], "CompositeImplicitAutograd")
+TRITON_OPS = {name: getattr(torch.ops.genai_ops, f"mslk_{name}") for name in _ARGUMENTS}
 """What goes into `torch.ops.triton`."""

@@ -59,7 +59,7 @@ class KeptCalls(Calls):
         self.inputs, self.output, self.mlp, self.both = self._held(steps, {})
 
     def _held(self, value: Any, known: dict[int, Any]) -> Any:
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return tuple(self._held(each, known) for each in value)
         if isinstance(value, Tensor) and id(value) not in known:
             known[id(value)] = self.snapshot.hold(value)

@@ -35,7 +35,7 @@ def _operands(name: str, weight: Any, bias: Any) -> Stack:
 
 def _of_a_pair(pair: Sequence[Any], bias: Any) -> list[Stack]:
     biases = (None, None) if bias is None else bias
-    if len(pair) != 2 or not isinstance(biases, tuple | list) or len(biases) != 2:
+    if len(pair) != 2 or not isinstance(biases, (tuple, list)) or len(biases) != 2:
         raise ValueError(
             f"{_CALLER}: gate_up is a sequence, so it must be (gate, up), and so must its bias"
         )
@@ -86,7 +86,7 @@ def fused_moe(
         expert_mask: One value for each expert that `topk_ids` may name, nonzero for those that run
             here. The weights hold all the experts, or only these, in order.
     """
-    if isinstance(gate_up, tuple | list):
+    if isinstance(gate_up, (tuple, list)):
         first = _of_a_pair(gate_up, gate_up_bias)
     else:
         first = [_operands("gate_up", gate_up, gate_up_bias)]

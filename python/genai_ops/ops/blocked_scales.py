@@ -61,7 +61,7 @@ def from_blocked(x: Tensor, original_shape: Sequence[int]) -> Tensor:
     require_tensor("from_blocked", "x", x)
     is_a_shape = isinstance(original_shape, Sequence) and len(original_shape) >= 2
     if not is_a_shape or not all(
-        isinstance(size, int | torch.SymInt) and size >= 0 for size in original_shape
+        isinstance(size, (int, torch.SymInt)) and size >= 0 for size in original_shape
     ):
         raise ValueError(
             f"from_blocked: original_shape is {original_shape!r}, but must be (..., R, C)"

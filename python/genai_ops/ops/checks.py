@@ -35,7 +35,7 @@ def require_same_device(caller: str, **tensors: Tensor) -> None:
 
 
 def require_integer(caller: str, name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | torch.SymInt):
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{caller}: {name} is {value!r}, but must be an integer")
 
 

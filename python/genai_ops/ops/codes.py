@@ -74,7 +74,7 @@ def to_panels(values: Tensor) -> Tensor:
     """[..., N, blocks] as a new [..., N / 16, blocks, 16], which every kernel reads in order."""
     n, rows = values.shape[-2], core.SCALE_PANEL_ROWS
     plain = values.view(torch.uint8) if values.dtype == torch.float8_e4m3fn else values
-    padded = torch.nn.functional.pad(plain, (0, 0, 0, -n % rows))
+    padded = torch.cat([plain, plain.new_zeros(*plain.shape[:-2], -n % rows, plain.shape[-1])], -2)
     panels = padded.unflatten(-2, (-(-n // rows), rows)).mT
     return panels.clone(memory_format=torch.contiguous_format)
 

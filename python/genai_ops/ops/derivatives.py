@@ -19,8 +19,13 @@ Gradients = dict[str, Callable[[Any, Tensor], Tensor]]
 """For an argument's name, its gradient: from a call's arguments, and the result's gradient."""
 
 
-# An op, so that torch.compile can trace a backward pass that may never run.
-@torch.library.custom_op("genai_ops::no_gradient", mutates_args=())
+# An op, so that torch.compile can trace a backward pass that may never run. Torch 2.6 cannot infer
+# this schema.
+@torch.library.custom_op(
+    "genai_ops::no_gradient",
+    mutates_args=(),
+    schema="(Tensor after, SymInt[] shape, ScalarType dtype, str message) -> Tensor",
+)
 def _no_gradient(after: Tensor, shape: Sequence[int], dtype: torch.dtype, message: str) -> Tensor:
     raise NotImplementedError(message)
 

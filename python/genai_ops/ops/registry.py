@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast, get_args, get_origin
 import torch
 from torch import Tensor
 from torch.nested._internal.nested_tensor import NestedTensor
+from torch.utils import _pytree as pytree
 
 from genai_ops.ops import derivatives
 from genai_ops.runtime import arrays, core, eager  # noqa: F401  # _CALLER uses them.
@@ -53,6 +54,14 @@ def close_over(kernel, overload):
 """
 _TYPES = {Tensor: "Tensor", torch.dtype: "ScalarType", torch.device: "Device", NoneType: "()"}
 _TYPES |= {kind: kind.__name__ for kind in (int, float, bool, str)}
+
+
+def _any_leaf_requires_grad(*args: Any) -> bool:
+    return pytree.tree_any_only(Tensor, lambda tensor: tensor.requires_grad, args)
+
+
+# Torch 2.6 lacks the faster one.
+_any_requires_grad = getattr(torch._C, "_any_requires_grad", _any_leaf_requires_grad)
 
 
 def _type(annotation: Any) -> str:
@@ -205,7 +214,7 @@ class op:
         is_enabled = torch.is_grad_enabled()
         # Torch's own test passes over a list that holds a None.
         listed = (each for name in self._sparse_lists for each in self._named(args)[name])
-        if not torch._C._any_requires_grad(*args, *listed) and not derivatives.is_differentiated():
+        if not _any_requires_grad(*args, *listed) and not derivatives.is_differentiated():
             with torch._C._AutoDispatchBelowAutograd():
                 return overload(*args)
         tensors, named, name = self._tensors(args), self._named(args), self._caller(args)

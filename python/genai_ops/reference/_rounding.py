@@ -65,7 +65,8 @@ def quantize_blocks(
     m, k = x.shape[:-1].numel(), x.shape[-1]
     down, along = count_blocks((block_m, block_k), m, k)
     rows, depth = max(min(block_m or m, m), 1), max(min(block_k or k, k), 1)
-    padded = F.pad(x.float().reshape(m, k), (0, along * depth - k, 0, down * rows - m))
+    padded = x.new_zeros(down * rows, along * depth, dtype=torch.float32)
+    padded[:m, :k] = x.float().reshape(m, k)
     amax = padded.reshape(down, rows, along, depth).abs().amax(dim=(1, 3))
     factor = (multiplier if multiplies else divisor)(amax, scale_ub, floor, dtype)
     each = spread_scales(factor, x, block_m, block_k)

@@ -57,7 +57,7 @@ def gather_scale_quant_dense_tokens(a: Any) -> tuple[Tensor, Tensor]:
 
 @reference_of(ops.gather_along_first_dim)
 def gather_along_first_dim(a: Any) -> Tensor:
-    return a.Data[a.Index]
+    return a.Data.index_select(0, a.Index)
 
 
 @reference_of(ops.scatter_add_along_first_dim)

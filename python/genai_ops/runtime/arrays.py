@@ -27,7 +27,7 @@ _BITS = {1: "uint8", 2: "int16"}
 
 
 def _library_of(value: object) -> ModuleType | None:
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return _library_of(value[0]) if value else None
     libraries = filter(None, map(sys.modules.get, ("numpy", "cupy")))
     return next((each for each in libraries if isinstance(value, each.ndarray)), None)
@@ -66,7 +66,7 @@ class _Call:
         return tensor
 
     def argument(self, name: str, value: Any, annotation: str) -> Any:
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return [self.argument(f"{name}[{i}]", each, annotation) for i, each in enumerate(value)]
         if isinstance(value, self.numpy.generic):
             if "Tensor" not in annotation:
@@ -85,7 +85,7 @@ class _Call:
         return value
 
     def result(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             return type(value)(map(self.result, value))
         if not isinstance(value, Tensor):
             return value
@@ -126,7 +126,7 @@ def call_with_arrays(function: Callable[..., Any], first: Any, args: Any, kwargs
     signature, call = inspect.signature(function), _Call(function.__name__, library)
     with ExitStack() as stack:
         if library is not call.numpy:
-            array = first[0] if isinstance(first, list | tuple) else first
+            array = first[0] if isinstance(first, (list, tuple)) else first
             _on_cupys_stream(stack, library, array.device)
         arguments = {
             name: call.argument(name, value, str(signature.parameters[name].annotation))

@@ -1,6 +1,7 @@
 """Packages that only some features need."""
 
 import importlib
+import sys
 from importlib.metadata import PackageNotFoundError, version
 from types import ModuleType
 
@@ -31,7 +32,9 @@ def require_transformers(caller: str) -> None:
     if not found or Version(found).release < Version(OLDEST_TRANSFORMERS).release:
         raise OldTransformersError(
             f"{caller}: this needs transformers {OLDEST_TRANSFORMERS} or later, but "
-            f"{found or 'none'} is installed; run `pip install --upgrade transformers`",
+            f"{found or 'none'} is installed; run `pip install --upgrade transformers`"
+            + ", under Python 3.11 or later"
+            * (sys.version_info < (3, 11)),
             name="transformers",
         )
 

@@ -44,7 +44,7 @@ def named_tensors(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
     """An argument's tensor, or those of its list."""
     if isinstance(value, Tensor):
         yield name, value
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, (list, tuple)):
         for index, item in enumerate(value):
             yield from named_tensors(f"{name}[{index}]", item)
 
