@@ -417,6 +417,17 @@ def test_it_compiles_whole_with_a_static_cache(family, recipe):
     assert {name: code.count(f"genai_ops.{name[1:]}.") for name in FUSED} == FUSED
 
 
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@torch.no_grad()
+def test_it_runs_under_aotinductor(tmp_path):
+    _, fused = pair(use_cache=False)
+    program, path = torch.export.export(fused, (IDS,)), str(tmp_path / "model.pt2")
+    torch._inductor.aoti_compile_and_package(program, package_path=path)
+    logits = torch._inductor.aoti_load_package(path)(IDS).logits
+    torch.testing.assert_close(logits, fused(IDS).logits, atol=0.02, rtol=0.02)
+
+
 @torch.no_grad()
 def test_it_exports(tmp_path):
     _, fused = pair(use_cache=False)

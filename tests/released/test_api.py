@@ -91,7 +91,9 @@ def test_every_name_binds(apis):
 
 @pytest.mark.slow
 def test_every_op_takes_the_same_calls(apis):
-    parse = torch._C.parse_schema
+    def parse(schema):  # An upstream name may now point to an op's public name.
+        return torch._C.parse_schema(schema.replace("::_", "::"))
+
     assert {"genai_ops::_packed_linear", "mslk::f8f8bf16_rowwise"} < set(apis[0]["ops"])
     assert_none(
         [

@@ -18,19 +18,23 @@ from genai_ops.runtime.libraries import FOLDER, build_record
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cmake-dir",
-        action="store_true",
+        action="store_const",
+        dest="run",
+        const=_print_cmake_dir,
         help="print only the folder of the CMake package, for -Dgenai_ops_DIR",
     )
     parser.set_defaults(run=run)
 
 
-def run(args: argparse.Namespace) -> int:
-    if args.cmake_dir:
-        if not (FOLDER / "cmake").is_dir():
-            complain("--cmake-dir: this build has no C library, since GENAI_OPS_C_LIBRARY was OFF")
-            return 2
-        print(FOLDER / "cmake")
-        return 0
+def _print_cmake_dir(_: argparse.Namespace) -> int:
+    if not (FOLDER / "cmake").is_dir():
+        complain("--cmake-dir: this build has no C library, since GENAI_OPS_C_LIBRARY was OFF")
+        return 2
+    print(FOLDER / "cmake")
+    return 0
+
+
+def run(_: argparse.Namespace) -> int:
     lines = {
         "genai-ops": f"{genai_ops.__version__}, built with {core.COMPILER}",
         "python": platform.python_version(),

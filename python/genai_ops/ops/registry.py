@@ -121,7 +121,9 @@ class op:
         self._defaults = tuple(each.default for each in self._parameters.values())
         schema = SCHEMAS[name] = self._schema(signature.return_annotation or NoneType)
         self._sparse_lists = [
-            key for key, each in self._parameters.items() if _type(each.annotation) == "Tensor?[]"
+            index
+            for index, each in enumerate(self._parameters.values())
+            if _type(each.annotation) == "Tensor?[]"
         ]
         kernel = getattr(core, name) if self.fake and not self.in_python else declared
         if self.output:
@@ -147,19 +149,25 @@ class op:
         )
         return f"({', '.join(arguments)}) -> {'Tensor(a!)' if self.output else _type(result)}"
 
+    def _completed(self, args: Sequence[Any]) -> list[Any]:
+        """The dispatcher drops trailing defaults, and AOTInductor gives None for an empty list."""
+        whole = [*args, *self._defaults[len(args) :]]
+        for index in self._sparse_lists:
+            whole[index] = whole[index] or []
+        return whole
+
     def _named(self, args: Sequence[Any]) -> dict[str, Any]:
-        """The dispatcher drops trailing arguments that have their default values."""
-        return dict(zip(self._parameters, (*args, *self._defaults[len(args) :]), strict=True))
+        return dict(zip(self._parameters, self._completed(args), strict=True))
 
     def _public(self, name: str) -> str:
         return name if self.is_retired else name.removeprefix("_")
 
     def _define(self, own_name: str, schema: str, kernel: Kernel, fake: Rule | None) -> None:
-        defaults, name = self._defaults, self._public(own_name)
+        name = self._public(own_name)
         tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.nondeterministic_seeded] * self.is_random]
         _library.define(name + schema, tags=tags)
         key = "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd"
-        _library.impl(name, lambda *args: kernel(*args, *defaults[len(args) :]), key)
+        _library.impl(name, lambda *args: kernel(*self._completed(args)), key)
         path, overload = f"genai_ops::{name}", getattr(ops, name).default
         DECLARED[name] = self._declared
         if name != own_name:  # Programs that were exported earlier hold that.
@@ -212,8 +220,9 @@ class op:
                 return overload(*args)
 
         is_enabled = torch.is_grad_enabled()
+        args = tuple(self._completed(args)) if self._sparse_lists else args
         # Torch's own test passes over a list that holds a None.
-        listed = (each for name in self._sparse_lists for each in self._named(args)[name])
+        listed = (each for index in self._sparse_lists for each in args[index])
         if not _any_requires_grad(*args, *listed) and not derivatives.is_differentiated():
             with torch._C._AutoDispatchBelowAutograd():
                 return overload(*args)
