@@ -94,6 +94,9 @@ def test_info_without_rocm(capsys, monkeypatch):
     assert "not installed, since of the moon" in AmdLibrary(LIBRARIES["ck"].path, "cuda").loaded
 
 
+NO_DEVICE = "the GPU runtime says: no ROCm-capable device is detected"
+
+
 def test_the_real_library_loads_on_the_real_runtime(simulator):
     """It names no runtime, so this is what shows that each of its symbols is there."""
     runtime = ROOT / ".toolchains/rocm/lib/libamdhip64.so"
@@ -108,7 +111,24 @@ torch.version.hip, torch.cuda.device_count = "6.3", lambda: 1
 torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(gcnArchName="{simulator[-6:]}")
 print(LIBRARIES["ck"].loaded)
 """
-    assert run_python(code) == "the GPU runtime says: no ROCm-capable device is detected\n"
+    assert run_python(code) == f"{NO_DEVICE}\n"
+
+
+def test_c_finds_the_runtime_that_its_program_has_loaded(simulated_as):
+    simulated_as("gfx942")
+    runtime = ROOT / ".toolchains/rocm/lib/libamdhip64.so"
+    if torch.version.hip or (not runtime.exists() and shutil.which("hipconfig")):
+        pytest.skip("an installed ROCm built it")
+    code = f"""
+import ctypes
+ctypes.CDLL({str(runtime)!r})
+import c_interface
+try:
+    c_interface.Context("ck")
+except c_interface.Failure as error:
+    print(error)
+"""
+    assert run_python(code).endswith(f"the ck back end is unavailable: {NO_DEVICE}\n")
 
 
 TWO_GPUS = """

@@ -146,6 +146,7 @@ def test_a_call_binds_its_own_context_and_makes_no_other(nvidia, tmp_path):
         "-shared",
     ]
     flags += ['-DGENAI_OPS_ARCHITECTURE="CUDA"', "-DGENAI_OPS_WAVE=32", "-DGENAI_OPS_FP8=e4m3fn"]
+    flags += ["-D__CUDA_ARCH_LIST__=800"]
     sources = [ROOT / "tests/native/contexts.cpp", "-xc++", ROOT / "gpu_ops/queue.cu"]
     library = tmp_path / "libcuda.so.1"
     subprocess.run(["c++", *flags, *sources, "-Wl,-soname,libcuda.so.1", "-o", library], check=True)
