@@ -11,21 +11,11 @@ namespace {
 class Packer {
  public:
   Packer(CCaller& caller, Call& call, const genai_ops_pack_args& args)
-      : caller_(caller), call_(call), args_(args) {
-    const genai_ops_context& context = caller.context();
-    weight_.reset(new genai_ops_weight{caller.arena(args.storage, args.storage_bytes),
-                                       context.backend.gemm,
-                                       context.backend.target,
-                                       context.device,
-                                       nullptr,
-                                       &kPlain,
-                                       0,
-                                       0,
-                                       false,
-                                       false,
-                                       {},
-                                       {}});
-  }
+      : caller_(caller),
+        call_(call),
+        args_(args),
+        weight_(std::make_unique<genai_ops_weight>(
+            caller.context(), caller.arena(args.storage, args.storage_bytes))) {}
 
   std::unique_ptr<genai_ops_weight> run() && {
     genai_ops_weight& w = *weight_;
@@ -44,8 +34,10 @@ class Packer {
     if (w.format) w.format->is_mixed() ? add_block_scales(scales, zero_points) : add_scales(scales);
     if (factor) add_copy(kFactor, read(factor, kF32, stacked({1})));
     if (bias) add_copy(kBias, read(bias, kFloats, stacked({w.n})));
-    const List handles = w.handles();
-    w.projection = read_projection(call_, w.arguments("codes", handles), nullptr);
+    w.projection = read_projection(call_,
+                                   {"codes", w.handles(), w.n, w.k, w.recipe(), w.layout->name,
+                                    w.in_int8, w.is_stacked, !w.is_stacked},
+                                   nullptr);
     return std::move(weight_);
   }
 
@@ -110,10 +102,8 @@ class Packer {
     w.n = codes.size(-2), w.k = codes.size(-1) * (bit_width(element) == 4 ? 2 : 1);
     if (!w.format) return add_copy(kWeight, codes);
     const Backend& backend = call_.backend();
-    w.layout = &layout_named(backend
-                                 .layout_for({backend.target, dtype, w.k, w.format->has_fp8_rows(),
-                                              w.format->is_mixed()})
-                                 .name);
+    w.layout = &backend.layout_for(
+        {backend.target, dtype, w.k, w.format->has_fp8_rows(), w.format->is_mixed()});
     const Shape shape = stacked(packed_shape(*w.layout, dtype, w.n, codes.size(-1)));
     pack_into(add(kWeight, "codes", packed_dtype(*w.layout, dtype), shape), codes, *w.layout);
   }
@@ -198,10 +188,6 @@ List genai_ops_weight::handles() const {
   List all;
   for (const auto& part : parts) all.push_back(part ? part->handle() : Handle{});
   return all;
-}
-
-ProjectionArguments genai_ops_weight::arguments(const char* name, const List& handles) const {
-  return {name, handles, n, k, recipe(), layout->name, in_int8, is_stacked, !is_stacked};
 }
 
 genai_ops_status genai_ops_packed_bytes(const genai_ops_context* context,

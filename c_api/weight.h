@@ -5,9 +5,14 @@
 #include "core/moe/projection.h"
 
 struct genai_ops_weight {
+  genai_ops_weight(const genai_ops_context& context, genai_ops::c_api::Arena arena)
+      : storage(std::move(arena)),
+        backend(context.backend.gemm),
+        target(context.backend.target),
+        device(context.device) {}
+
   // As the core's ops take them.
   genai_ops::List handles() const;
-  genai_ops::ProjectionArguments arguments(const char* name, const genai_ops::List& handles) const;
   const char* recipe() const { return format ? format->name : "bf16"; }
 
   genai_ops::c_api::Arena storage;
@@ -16,12 +21,12 @@ struct genai_ops_weight {
   const void* target;
   int32_t device;
 
-  const genai_ops::Format* format;  // Null for bf16.
-  const genai_ops::WeightLayout* layout;
-  int64_t n, k;
-  bool is_stacked, in_int8;
+  const genai_ops::Format* format = nullptr;  // Null for bf16.
+  const genai_ops::WeightLayout* layout = &genai_ops::kPlain;
+  int64_t n = 0, k = 0;
+  bool is_stacked = false, in_int8 = false;
   std::optional<genai_ops::c_api::View> parts[genai_ops::kProjectionParts];
-  genai_ops::Projection projection;
+  genai_ops::Projection projection{};
 };
 
 namespace genai_ops::c_api {

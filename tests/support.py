@@ -183,15 +183,20 @@ def laid_out(tensor, layout):
     return view.copy_(tensor)
 
 
+def run_program(*command, cwd=None, **environment):
+    """Requires it to succeed, and returns what it printed."""
+    done = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 def run_script(*arguments, **environment):
     """Runs a new Python that can import the tests' helpers, and returns what it printed."""
     paths = filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")])
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment
-    done = subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    environment = {"PYTHONPATH": os.pathsep.join(paths)} | environment
+    return run_program(sys.executable, *arguments, **environment)
 
 
 def run_python(code, **environment):

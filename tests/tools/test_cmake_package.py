@@ -4,8 +4,8 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +13,7 @@ import pytest
 import genai_ops
 from genai_ops.cli import main
 from simulated import HOPPER, SIMULATORS
-from support import ROOT
+from support import ROOT, run_program
 
 PROJECT = """
 cmake_minimum_required(VERSION 3.25)
@@ -29,13 +29,7 @@ FLAGS = "-std=c99 -Wall -Wextra -Wpedantic -Werror -fsanitize=address"
 FIND = "find_package(genai_ops 0.1 CONFIG REQUIRED)"
 
 
-def run(*command, **environment):
-    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    done = subprocess.run(
-        command, env=os.environ | path | environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+run = partial(run_program, PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
 
 
 def build(folder, *options):

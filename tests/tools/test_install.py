@@ -1,8 +1,6 @@
 """The wheel, a source archive and an install from a git URL each work outside the checkout."""
 
-import os
 import re
-import subprocess
 import sys
 import sysconfig
 import venv
@@ -12,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from genai_ops.runtime.libraries import FOLDER
-from support import ROOT, table_rows
+from support import ROOT, run_program, table_rows
 
 pytestmark = pytest.mark.slow
 
@@ -30,14 +28,6 @@ print(genai_ops._core.__file__)
 """
 
 
-def run(*command, cwd, **environment):
-    done = subprocess.run(
-        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def audited_wheel(_):
     found = list(ROOT.glob("dist/*.whl"))
     assert len(found) == 1, "`make wheel` builds it"
@@ -45,7 +35,7 @@ def audited_wheel(_):
 
 
 def source_archive(folder):
-    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, ROOT, cwd=folder)
+    run_program(sys.executable, "-m", "build", "--sdist", "--outdir", folder, ROOT, cwd=folder)
     return next(folder.glob("*.tar.gz"))
 
 
@@ -80,17 +70,21 @@ def test_install(tmp_path, source, runs_the_demo):
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     install = "-m", "pip", "install", "--no-deps", "--ignore-installed", source(tmp_path)
     without_a_compiler = {"cwd": tmp_path, "PATH": str(home / "bin")}
-    run(python, *install, **without_a_compiler if source is audited_wheel else {"cwd": tmp_path})
+    run_program(
+        python, *install, **without_a_compiler if source is audited_wheel else {"cwd": tmp_path}
+    )
 
-    assert run(python, "-c", SHARES_THE_POOL, **without_a_compiler).startswith(str(site))
-    package = Path(run(command, "info", "--cmake-dir", **without_a_compiler).strip())
+    assert run_program(python, "-c", SHARES_THE_POOL, **without_a_compiler).startswith(str(site))
+    package = Path(run_program(command, "info", "--cmake-dir", **without_a_compiler).strip())
     assert package == site / "genai_ops/cmake"
     cmake = Path(sys.executable).with_name("cmake")
-    run(cmake, ROOT / "examples/gemm", "-Bbuild", f"-Dgenai_ops_DIR={package}", cwd=tmp_path)
-    run(cmake, "--build", "build", cwd=tmp_path)
-    assert run("build/gemm", cwd=tmp_path).startswith("rowwise on ")
+    run_program(
+        cmake, ROOT / "examples/gemm", "-Bbuild", f"-Dgenai_ops_DIR={package}", cwd=tmp_path
+    )
+    run_program(cmake, "--build", "build", cwd=tmp_path)
+    assert run_program("build/gemm", cwd=tmp_path).startswith("rowwise on ")
     if runs_the_demo:
-        output = run(command, "demo", "--recipe", "rowwise", **without_a_compiler)
+        output = run_program(command, "demo", "--recipe", "rowwise", **without_a_compiler)
         ratios = {row[0]: row[-1] for row in table_rows(output)}
         assert float(ratios["tokens per second"]) > 0
         assert 0.5 < float(ratios["weight memory, MiB"]) < 0.65

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from genai_ops.checkpoints.files import Tensors
 from genai_ops.checkpoints.schemes import STORABLE, Scheme, kind_of
+from genai_ops.ops.codes import E8M0_NAN
 from genai_ops.ops.fakes import count_blocks
 from genai_ops.ops.linear import per_element
 from genai_ops.runtime.dtypes import FLOAT_DTYPES
 from genai_ops.weights.recipes import QuantizedWeight, format_of, scale_shape
 from genai_ops.weights.shares import Share
 
-_E8M0_NAN = 255
 _WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight")
 _INPUT_SCALES = ("input_scale", "activation_scale", "act_scale", "qscale_act")
 
@@ -115,7 +115,7 @@ class StoredWeight:
         stored = self.tensors.read(name)
         if self.tensors.entries[name].dtype in ("F8_E8M0", "U8"):
             exponents = stored.view(torch.uint8)
-            is_nan = exponents == _E8M0_NAN
+            is_nan = exponents == E8M0_NAN
             stored = (2.0 ** (exponents.double() - 127)).masked_fill(is_nan, torch.nan)
         elif not stored.is_floating_point():
             raise self.tensors.error(name, f"has dtype {stored.dtype}, but must be a float or e8m0")

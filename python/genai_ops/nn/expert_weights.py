@@ -133,7 +133,7 @@ class ExpertWeights(PackedModule):
         check_weight(caller, "weight", weight.detach())
         if reason := why_unfit(recipe, weight.shape[2]):
             raise ValueError(f"{caller}: {reason}")
-        check_bias(caller, bias, weight.shape[:2], weight.device)
+        check_bias(caller, bias, weight.shape[:2], weight)
         each_quantized = (quantize_weight(recipe, each.contiguous()) for each in weight.detach())
         return cls(len(weight), each_quantized)._finished(bias, activations)
 
@@ -157,7 +157,7 @@ class ExpertWeights(PackedModule):
         experts = [checked(caller, f"weights[{index}]", each) for index, each in enumerate(given)]
         first = experts[0]
         check_activations(caller, first.recipe, activations)
-        check_bias(caller, bias, (len(experts), first.shape[0]), first.codes.device)
+        check_bias(caller, bias, (len(experts), first.shape[0]), first.codes)
         return cls._stacking(caller, len(experts), experts)._finished(bias, activations)
 
     @classmethod

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from genai_ops.nn.packed import PackedModule
-from genai_ops.ops.checks import refuse_shape, require_tensor
+from genai_ops.ops.checks import refuse_shape, require_same_device, require_tensor
 from genai_ops.ops.derivatives import is_differentiated
 from genai_ops.ops.linear import _quantized_gemm, _quantized_linear, _with_linear_gradient
 from genai_ops.ops.mixed_linear import _mixed_linear
@@ -43,16 +43,13 @@ def check_convertible(caller: str, name: str, linear: nn.Module) -> None:
     require_own_memory(caller, linear, f"{name}.")
 
 
-def check_bias(
-    caller: str, bias: Tensor | None, shape: tuple[int, ...], device: torch.device
-) -> None:
+def check_bias(caller: str, bias: Tensor | None, shape: tuple[int, ...], weight: Tensor) -> None:
     if bias is None:
         return
     require_tensor(caller, "bias", bias, FLOAT_DTYPES)
     if bias.shape != shape:
         refuse_shape(caller, "bias", bias, f"must be {list(shape)}")
-    if bias.device != device:
-        raise ValueError(f"{caller}: bias is on {bias.device}, but the weight is on {device}")
+    require_same_device(caller, **{"the weight": weight, "bias": bias})
 
 
 def _own(tensor: Tensor | None) -> Tensor | None:
@@ -139,7 +136,7 @@ class QuantizedLinear(PackedModule):
         weight = checked(caller, "weight", weight)
         check_recipe(caller, weight.recipe, cls._recipes)
         check_activations(caller, weight.recipe, activations)
-        check_bias(caller, bias, weight.shape[:1], weight.codes.device)
+        check_bias(caller, bias, weight.shape[:1], weight.codes)
         held = ("scale", *INPUT_SCALES)  # Packing copies the others.
         copies = {name: _own(getattr(weight, name)) for name in held}
         layer = cls._holding(weight._replace(**copies), _own(bias))  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ _NIBBLES = {
     "int4": [float((code ^ 8) - 8) for code in range(16)],
     "float4_e2m1fn_x2": [sign * each for sign in (1, -1) for each in E2M1_MAGNITUDES],
 }
-_E8M0_NAN = 255
+E8M0_NAN = 255
 
 
 def split_nibbles(packed: Tensor) -> Tensor:
@@ -48,7 +48,7 @@ def scale_values(scale: Tensor) -> Tensor:
         return scale.float()
     codes = scale.view(torch.uint8).int()
     # Code 0 is a subnormal, and the same bit makes the last code a NaN.
-    is_at_an_end = (codes == 0) | (codes == _E8M0_NAN)
+    is_at_an_end = (codes == 0) | (codes == E8M0_NAN)
     return (codes << 23 | is_at_an_end.int() << 22).view(torch.float32)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from genai_ops.ops.checks import refuse_shape, require_integer, require_tensor
+from genai_ops.ops.codes import E8M0_NAN
 from genai_ops.weights.checks import check_sizes, check_weight, checked, forms_of
 from genai_ops.weights.recipes import (
     INPUT_SCALES,
@@ -18,8 +19,6 @@ from genai_ops.weights.recipes import (
     quantize_weight,
 )
 from genai_ops.weights.shares import Share
-
-_NAN_BYTE = 255  # In e8m0.
 
 
 def quantize(weight: Tensor, recipe: str = "rowwise") -> QuantizedWeight:
@@ -76,7 +75,7 @@ def empty(
     scale_dtype = scale_dtype or row.scale
     return QuantizedWeight(
         full("weight", row.element, 0),
-        full("weight_scale", scale_dtype, math.nan if scale_dtype.is_floating_point else _NAN_BYTE),
+        full("weight_scale", scale_dtype, math.nan if scale_dtype.is_floating_point else E8M0_NAN),
         recipe,
         block_size,
         zero_point=full("weight_zero_point", torch.int8, 0) if zero_point else None,
